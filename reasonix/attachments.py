@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 import attrs
 
-from . import textfile
 from .errors import ConfigError
+from .formats import textfile
 
 Source = Union[bytes, str, "os.PathLike[str]"]
 

@@ -10,8 +10,8 @@ import attrs
 
 from .checks import check_count, check_number, suggest
 from .errors import ConfigError
+from .formats.openai_dicts import read_message, read_tool, read_tool_choice
 from .messages import Message, Tool
-from .openai_dicts import read_message, read_tool, read_tool_choice
 
 MessageLike = Union[Message, Mapping[str, Any]]
 ToolLike = Union[Tool, Mapping[str, Any]]

@@ -11,7 +11,8 @@ import pytest
 import redis
 
 import reasonix
-from reasonix.broker import Broker, signatures
+from reasonix.broker import Broker
+from reasonix.broker.routes import signatures
 from reasonix.broker.stores import open_store
 from reasonix.config import file
 from reasonix.testing import ScriptedProvider

@@ -18,7 +18,7 @@ from ..transport.cancel import event_or_new
 from ..transport.policy import Retry
 from .output import Output
 from .run import Plan, Run
-from .toolbox import Approve, Toolbox
+from .tools.toolbox import Approve, Toolbox
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -8,14 +8,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .. import jsontext
 from ..codec import Mismatch, structure
 from ..codec.annotations import Field
 from ..codec.converter import MAX_PROBLEMS
+from ..codec.schema import describe, describe_fields
+from ..codec.validation import problems
 from ..errors import ConfigError
+from ..formats import jsontext
 from ..wires.decoder import WRONG_SHAPE
-from .schema import describe, describe_fields
-from .validation import problems
 
 _FENCE = re.compile(r"```[\w-]*")
 

@@ -22,11 +22,11 @@ from ..messages import InvalidToolCall, Message, ToolCall, calls_of
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import Reply, Result
+from ..routing.replay import Replayer
 from ..transport.cancel import LinkedEvent
 from ..transport.policy import Retry
 from .output import Output
-from .replay import Replayer
-from .toolbox import Toolbox
+from .tools.toolbox import Toolbox
 
 
 @attrs.frozen

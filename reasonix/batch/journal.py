@@ -16,11 +16,11 @@ from typing import Any, get_args
 
 import attrs
 
-from .. import database
 from ..agent.output import Output
 from ..agent.run import Plan
 from ..codec import Mismatch, dumps, loads
 from ..errors import ConfigError, ProtocolError, ReasonixError
+from ..formats import database
 from ..messages import Message
 from ..request import Request
 from ..results import Result

@@ -18,11 +18,11 @@ from ..errors import NO_QUOTA, APIError, AuthError, CancelledError, ConfigError,
 from ..messages import Message
 from ..request import RequestLike, make_request
 from ..results import Outcome, Reply
+from ..routing.pacing import RowPacer, SharedPacer
 from ..transport import retry
 from ..transport.cancel import LinkedEvent, event_or_new
 from ..transport.watcher import TICK
 from .journal import Journal, JournalError
-from .pacer import RowPacer, SharedPacer
 
 Item = TypeVar("Item")
 T = TypeVar("T")

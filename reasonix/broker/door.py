@@ -10,7 +10,6 @@ from typing import Any
 
 import attrs
 
-from .. import jsontext
 from ..chunks import Chunk, Reasoning, Text
 from ..errors import (
     APIError,
@@ -21,14 +20,16 @@ from ..errors import (
     RateLimitError,
     ReasonixError,
 )
+from ..formats import jsontext
+from ..formats.openai_dicts import field
 from ..messages import ToolCall, calls_of
-from ..openai_dicts import field
 from ..request import Request
 from ..results import Reply, Usage
 from ..wires.schemas import ANY_OBJECT
-from . import limits, signatures
+from . import limits
 from .link import Link
 from .refusal import Refusal, invalid
+from .routes import signatures
 
 #: Tools send these by habit. They change nothing, and some vendors refuse them.
 _NEUTRAL: dict[str, Any] = {

@@ -11,17 +11,17 @@ from ..errors import ConfigError, ProtocolError, ReasonixError
 from ..providers.provider import Provider
 from ..results import Usage
 from . import limits
-from .connection import Connection
 from .door import DoorRoute
+from .http.connection import Connection
 from .link import Link
-from .native import NativeRoute
 from .refusal import Refusal, invalid
 from .relay import check_extra, relay
+from .routes.native import NativeRoute
 from .stores import StoreDown
 from .tokens import Token
 
 if TYPE_CHECKING:
-    from .listener import Listener
+    from .http.listener import Listener
 
 log = logging.getLogger("reasonix.broker")
 

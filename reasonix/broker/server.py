@@ -15,8 +15,8 @@ from ..providers.provider import Provider
 from ..transport.address import is_loopback
 from . import limits
 from .gate import Gate
+from .http.listener import Listener
 from .link import Keeper
-from .listener import Listener
 from .relay import SAFE_EXTRA
 from .stores import open_store
 

@@ -9,10 +9,10 @@ import sys
 
 import attrs
 
-from .. import textfile
 from ..attachments import attach
 from ..chunks import Finished
 from ..errors import ConfigError
+from ..formats import textfile
 from ..messages import Message
 from ..results import Usage
 from . import options

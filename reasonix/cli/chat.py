@@ -7,11 +7,11 @@ import contextlib
 import os
 import sys
 
-from .. import textfile
 from ..agent import Agent
 from ..chunks import Finished
 from ..codec import dumps, loads
 from ..errors import ConfigError, ProtocolError, ReasonixError
+from ..formats import textfile
 from ..messages import Message
 from . import options
 from .terminal import Screen, note

@@ -8,11 +8,11 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .. import jsontext, textfile
 from ..config import file
 from ..config.connect import connect
 from ..config.presets import PRESETS
 from ..errors import ConfigError, ReasonixError
+from ..formats import jsontext, textfile
 from ..providers.endpoint import EnvKey
 from ..providers.provider import Provider
 from ..request import EFFORTS

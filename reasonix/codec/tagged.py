@@ -14,9 +14,10 @@ from typing import Any
 
 import attrs
 
-from .. import chunks, errors, jsontext, messages, results
+from .. import chunks, errors, messages, results
 from ..attachments import Attachment, File, Image, as_base64, is_url
 from ..errors import ConfigError, ProtocolError, ReasonixError
+from ..formats import jsontext
 from ..request import Request
 from .annotations import Field, class_hints, fields_of, origin_of
 from .converter import Mismatch, converter, expected, structure, structure_fields, unstructure

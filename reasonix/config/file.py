@@ -10,9 +10,9 @@ from typing import Any
 
 import attrs
 
-from .. import textfile
 from ..checks import suggest
 from ..errors import ConfigError
+from ..formats import textfile
 from . import urls
 from .presets import PRESETS, Preset
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlencode
 
-from .. import jsontext
 from ..errors import ProtocolError
+from ..formats import jsontext
 from ..transport.call import Call
 from ..transport.client import Client
 from ..wires.decoder import WRONG_SHAPE

@@ -12,8 +12,8 @@ from ..errors import StreamInterruptedError
 from ..providers.provider import Provider
 from ..request import Request
 from ..transport.cancel import LinkedEvent
+from ..transport.framing.sse import Parser
 from ..transport.retry import cancelled
-from ..transport.sse import Parser
 from ..transport.watcher import TICK
 from ..wires.chat.events import ChatEvents
 from ..wires.decoder import Decoder

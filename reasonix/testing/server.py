@@ -18,7 +18,7 @@ import attrs
 
 from ..config.connect import connect
 from ..providers.provider import Provider
-from ..transport.line import reset_on_close
+from ..transport.handle import reset_on_close
 from ..transport.policy import Retry
 from .speakers import MODEL, SPEAKERS, Speaker
 from .steps import Script, Scripted, Step, error_body

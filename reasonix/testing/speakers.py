@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from .. import jsontext
+from ..formats import jsontext
 from ..results import Usage
 from .steps import Step, error_body
 

@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .sse import NotAnAnswer
+from .framing.sse import NotAnAnswer
 
 if TYPE_CHECKING:
     import requests

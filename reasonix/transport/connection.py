@@ -16,7 +16,6 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util.connection import allowed_gai_family
 from urllib3.util.wait import wait_for_write
 
-from . import line
 from .body import PIECE
 from .watcher import TICK
 
@@ -36,7 +35,7 @@ class _Connection(HTTPConnection):
     response_class = _Response
 
     def _new_conn(self) -> socket.socket:
-        mine = line.current.get()
+        mine = handle.current.get()
         timeout = self.timeout if isinstance(self.timeout, (int, float)) else None
         host = self._dns_host.strip("[]")
         failure = OSError(f"{host} has no address")
@@ -59,14 +58,14 @@ class _Connection(HTTPConnection):
 
     def send(self, data: Any) -> None:
         if self.sock is not None:  # From the pool.
-            line.current.get().attach(self.sock.fileno())
+            handle.current.get().attach(self.sock.fileno())
         # In pieces, because a timeout bounds a whole sendall, however steadily it advances.
         view = memoryview(data)
         for start in range(0, len(view), PIECE):
             super().send(view[start : start + PIECE])
 
 
-def _connect(sock: socket.socket, address: Any, timeout: float | None, mine: line.Line) -> None:
+def _connect(sock: socket.socket, address: Any, timeout: float | None, mine: handle.Line) -> None:
     """Connect in short waits: only on Linux does a shutdown wake a thread that is connecting."""
     deadline = time.monotonic() + (timeout or math.inf)
     sock.setblocking(False)

@@ -38,10 +38,11 @@ from ..errors import (
     StreamInterruptedError,
     is_transient,
 )
-from . import line, session, sse
+from . import session
 from .address import shown
 from .body import Body
 from .call import Call, Decoder, read_head
+from .framing import sse
 from .handoff import Handoff
 from .policy import Timeouts
 from .retry import cancelled, log, out_of_time
@@ -78,7 +79,7 @@ class Exchange(Generic[T]):
         self._timeouts = timeouts
         self._cancel = cancel
         self._deadline = deadline
-        self._line = line.Line()
+        self._line = handle.Line()
         # An empty batch says that the head is in; None, that the answer is complete.
         self._queue: Handoff[list[T] | ReasonixError | None] = Handoff()
         self._grace_until = math.inf
@@ -146,7 +147,7 @@ class Exchange(Generic[T]):
     # The reader's side.
 
     def _run(self, using: requests.Session, ours: bool) -> None:
-        line.current.set(self._line)
+        handle.current.set(self._line)
         outcome = None
         try:
             outcome = self._talk(using, ours)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from typing import Any
 
-from .. import jsontext
+from ..formats import jsontext
 
 
 class Arguments:

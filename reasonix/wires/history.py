@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Union
 
 import attrs
 
-from .. import jsontext, textfile
 from ..attachments import File, Image
 from ..errors import ConfigError
+from ..formats import jsontext, textfile
 from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, parts_of
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Any
 
 import attrs
 
-from .. import jsontext
 from ..errors import NO_QUOTA, APIError, AuthError, ContextOverflowError, RateLimitError
+from ..formats import jsontext
 
 MAX_BODY = 64 * 1024
 MAX_SAID = 500

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .. import jsontext
+from ..formats import jsontext
 
 #: The schema that asks for no more than what vendors call JSON mode.
 ANY_OBJECT = {"type": "object"}

@@ -18,8 +18,8 @@ from typing import Any
 
 import attrs
 
-from .. import jsontext
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
+from ..formats import jsontext
 from ..messages import InvalidToolCall, Message, ToolCall
 from ..results import Reply, Usage
 from .arguments import Arguments

@@ -19,12 +19,12 @@ from typing_extensions import NotRequired, TypedDict
 
 import reasonix
 from reasonix import Agent
-from reasonix.agent import docstring
 from reasonix.agent.output import Output
-from reasonix.agent.schema import describe
-from reasonix.agent.tools import FunctionTool
-from reasonix.agent.validation import problems
+from reasonix.agent.tools import docstring
+from reasonix.agent.tools.function import FunctionTool
 from reasonix.codec import Mismatch, structure, unstructure
+from reasonix.codec.schema import describe
+from reasonix.codec.validation import problems
 from reasonix.testing import ScriptedProvider, call, finish
 
 T = TypeVar("T")

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 import reasonix
 from reasonix import Agent, Image, Message, run_many
-from reasonix.batch import pacer, runner
+from reasonix.batch import runner
+from reasonix.routing import pacing as pacer
 from reasonix.testing import ScriptedProvider, call, hang, pause, refuse
 
 from ..observe import PATIENCE, PNG, Seen, eventually, our_threads

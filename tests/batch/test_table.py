@@ -1,8 +1,8 @@
 import pytest
 
 from reasonix import ConfigError
-from reasonix.batch.table import Table
-from reasonix.batch.template import Template
+from reasonix.cli.batch.table import Table
+from reasonix.cli.batch.template import Template
 
 CLEAN = 'id,Review text\n1,"café, good"\n2,"two\nlines"\n'
 PROMPTS = ["Rate: café, good", "Rate: two\nlines"]

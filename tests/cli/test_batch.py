@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from reasonix.batch.report import Report
+from reasonix.cli.batch.report import Report
 from reasonix.testing import finish, refuse
 
 

@@ -8,8 +8,8 @@ import sseclient
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reasonix.transport import sse
 from reasonix.transport.body import dechunk, inflate
+from reasonix.transport.framing import sse
 
 from ..sockets import chunk
 

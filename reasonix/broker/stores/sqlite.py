@@ -10,8 +10,8 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ... import database
 from ...errors import ConfigError
+from ...formats import database
 from .. import limits
 from ..tokens import Token
 from .store import Charge, StoreDown, Verdict

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import jsontext
+from ...formats import jsontext
 from ..decoder import Failure
 from ..turn import Call, Turn, number, string
 from ..wire import Events, Json

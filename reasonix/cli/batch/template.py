@@ -7,8 +7,8 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from .. import jsontext
-from ..errors import ConfigError, ReasonixError
+from ...errors import ConfigError, ReasonixError
+from ...formats import jsontext
 
 # Not str.format: a prompt may show JSON, and a name must not reach an attribute.
 _BRACES = re.compile(r"\{(\{.*?\})\}|\{([^{}\"'\n]*[^\s{}\"'][^{}\"'\n]*)\}", re.DOTALL)

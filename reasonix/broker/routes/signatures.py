@@ -15,10 +15,10 @@ from typing import Any
 
 import attrs
 
-from .. import jsontext
-from ..messages import Message, calls_of
-from . import limits
-from .refusal import invalid
+from ...formats import jsontext
+from ...messages import Message, calls_of
+from .. import limits
+from ..refusal import invalid
 
 _MARK = "__rx1_"
 

@@ -8,15 +8,15 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from .. import jsontext
-from ..attachments import File, Image
-from ..codec import unstructure
-from ..codec.annotations import Field, evaluate
-from ..codec.converter import structure_fields
-from ..errors import ConfigError, ToolError
-from ..messages import Part, Tool
+from ...attachments import File, Image
+from ...codec import unstructure
+from ...codec.annotations import Field, evaluate
+from ...codec.converter import structure_fields
+from ...codec.schema import describe_fields
+from ...errors import ConfigError, ToolError
+from ...formats import jsontext
+from ...messages import Part, Tool
 from . import docstring
-from .schema import describe_fields
 
 MAX_RESULT_TEXT = 100_000
 MAX_RESULT_BYTES = 20 * 2**20

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from ..attachments import File, Image, is_url
+from ..errors import ConfigError
+from ..messages import InvalidToolCall, Message, Part, Tool, ToolCall
 from . import jsontext
-from .attachments import File, Image, is_url
-from .errors import ConfigError
-from .messages import InvalidToolCall, Message, Part, Tool, ToolCall
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .. import jsontext, textfile
-from ..errors import ConfigError
+from ...errors import ConfigError
+from ...formats import jsontext, textfile
 from .template import fold
 
 MAX_CELL = 16 * 2**20

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..codec.converter import is_whole, same
+from .converter import is_whole, same
 
 _TYPES: dict[str, Callable[[Any], bool]] = {
     "null": lambda value: value is None,

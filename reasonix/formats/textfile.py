@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import IO, BinaryIO
 
-from .errors import ConfigError
+from ..errors import ConfigError
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16, whose mark it starts with.

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..chunks import ToolResult
-from ..codec import Mismatch
-from ..errors import ApprovalPending, CancelledError, ConfigError, ToolError
-from ..messages import InvalidToolCall, Message, ToolCall
-from ..transport.retry import log
-from .tools import FunctionTool, refuse_async, render, settled
+from ...chunks import ToolResult
+from ...codec import Mismatch
+from ...errors import ApprovalPending, CancelledError, ConfigError, ToolError
+from ...messages import InvalidToolCall, Message, ToolCall
+from ...transport.retry import log
+from .function import FunctionTool, refuse_async, render, settled
 
 Approve = Callable[[ToolCall], object]
 

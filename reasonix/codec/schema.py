@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
-from ..codec.annotations import (
+from ..errors import ConfigError
+from .annotations import (
     ARRAYS,
     MAPPINGS,
     UNIONS,
@@ -21,8 +22,7 @@ from ..codec.annotations import (
     origin_of,
     unwrap,
 )
-from ..codec.converter import is_choice, unstructure
-from ..errors import ConfigError
+from .converter import is_choice, unstructure
 
 Schema = dict[str, Any]
 

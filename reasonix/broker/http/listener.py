@@ -17,13 +17,13 @@ import traceback
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from ..providers.provider import Provider
-from . import limits
+from ...providers.provider import Provider
+from .. import limits
+from ..gate import Gate
+from ..handler import Handler
+from ..link import Keeper
+from ..refusal import Refusal
 from .connection import json_response
-from .gate import Gate
-from .handler import Handler
-from .link import Keeper
-from .refusal import Refusal
 
 log = logging.getLogger("reasonix.broker")
 

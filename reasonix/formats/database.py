@@ -8,7 +8,7 @@ import sqlite3
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .errors import ConfigError
+from ..errors import ConfigError
 
 BUSY_TIMEOUT = 5.0
 #: What using a file may raise. The sqlite3 module fails to decode an error that quotes damage.

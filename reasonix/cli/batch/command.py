@@ -13,14 +13,14 @@ import tempfile
 
 import tqdm
 
-from .. import textfile
-from ..batch import run_many
-from ..batch.report import Report, status_of
-from ..batch.table import Table
-from ..batch.template import Template
-from ..errors import ConfigError, ReasonixError
-from . import options
-from .terminal import note
+from ...batch import run_many
+from ...errors import ConfigError, ReasonixError
+from ...formats import textfile
+from .. import options
+from ..terminal import note
+from .report import Report, status_of
+from .table import Table
+from .template import Template
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -13,9 +13,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from . import limits
-from .link import send
-from .refusal import Refusal
+from .. import limits
+from ..link import send
+from ..refusal import Refusal
 
 
 class _Intake(io.RawIOBase):

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import IO, Any
 
-from ..results import Outcome
+from ...results import Outcome
 from .table import JSON_LINES, Row, Table
 from .template import EmptyRow, as_text, fold
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..chunks import Chunk, Done
-from ..codec import dumps, loads
-from ..errors import ReasonixError
-from ..providers.remote import HEARTBEAT_HEADER
-from ..request import Request
-from ..results import Reply
-from . import limits
-from .link import Link
-from .refusal import invalid
+from ...chunks import Chunk, Done
+from ...codec import dumps, loads
+from ...errors import ReasonixError
+from ...providers.remote import HEARTBEAT_HEADER
+from ...request import Request
+from ...results import Reply
+from .. import limits
+from ..link import Link
+from ..refusal import invalid
 
 
 class NativeRoute:

@@ -1,0 +1,1 @@
+"""Tools: describing them to a model, and answering its calls."""

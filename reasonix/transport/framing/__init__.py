@@ -1,0 +1,1 @@
+"""Framings: the ways in which a body is cut into events."""
