@@ -1,6 +1,7 @@
 """Imports point down the layout, and importing does nothing."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -12,17 +13,9 @@ import reasonix
 
 ROOT = Path(reasonix.__file__).parent
 LAYERS = [
-    "cli",
-    "testing",
-    "broker",
-    "batch",
-    "agent",
-    "config",
-    "providers",
-    "wires",
-    "transport",
-    "codec",
-]
+    "cli", "testing", "broker", "web", "batch", "mcp", "agent", "config", "routing", "providers",
+    "wires", "transport", "catalog", "codec",
+]  # fmt: skip
 MODULES = [
     path
     for path in sorted(ROOT.rglob("*.py"))
@@ -30,14 +23,37 @@ MODULES = [
 ]
 
 
-def imports_of(path):
+def imports_of(path, tree=None):
     package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+    for node in ast.walk(tree or ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
             yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def run_time_imports(path):
+    """Yield the files that the one at `path` needs in order to run."""
+    tree = ast.parse(path.read_text("utf-8"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []
+    for name in imports_of(path, tree):
+        named = ROOT.parent.joinpath(*name.split("."))
+        places = (named.with_suffix(".py"), named / "__init__.py")
+        places += (named.parent.with_suffix(".py"), named.parent / "__init__.py")
+        if name.startswith("reasonix."):
+            yield next(place for place in places if place.name in listed(place.parent))
+
+
+def listed(folder):
+    """Names in their own letter case, on any file system."""
+    return [path.name for path in folder.glob("*.py")]
+
+
+def test_no_files_import_in_a_circle():
+    graphlib.TopologicalSorter({path: set(run_time_imports(path)) for path in MODULES}).prepare()
 
 
 def test_imports_point_down():

@@ -34,7 +34,7 @@ RATE_LIMIT_PAUSE = 1.0
 #: A 403 may be a filter's verdict on one row. This many, with no answer between, is a bad key.
 MAX_FORBIDDEN = 5
 #: Seconds that the end of a run waits for workers, which may be about to record a row.
-LAST_WORDS = 1.0
+WORKER_GRACE = 1.0
 
 
 @overload
@@ -188,7 +188,7 @@ class _Batch(Generic[Item]):
         self._stop.set()
         for _ in self._threads:
             self._todo.put(None)
-        deadline = time.monotonic() + LAST_WORDS
+        deadline = time.monotonic() + WORKER_GRACE
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))

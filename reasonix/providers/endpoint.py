@@ -14,7 +14,7 @@ import attrs
 from ..errors import ConfigError
 from ..transport.call import Call
 from ..version import __version__
-from ..wires.refusals import Refusals
+from ..wires.error_reader import ErrorReader
 
 KeySource = Union[str, Callable[[], str], None]
 
@@ -86,7 +86,7 @@ class Endpoint:
 
     def call(
         self, path: str, body: bytes | None, more: Mapping[str, str] | None = None
-    ) -> tuple[Call, Refusals]:
+    ) -> tuple[Call, ErrorReader]:
         key = self._current_key()
         headers = {"User-Agent": f"reasonix/{__version__}", **(more or {})}
         if body is not None:
@@ -103,7 +103,7 @@ class Endpoint:
         others = [value.strip().rpartition(" ")[2] for name, value in given if _SECRET_NAME(name)]
         redact = Redactor([key, *others])
         call = Call(self.name, url, headers, body, bool(key or others), redact)
-        return call, Refusals(self.name, self._key_note(bool(key)), redact)
+        return call, ErrorReader(self.name, self._key_note(bool(key)), redact)
 
     def _current_key(self) -> str:
         key = self.key() if callable(self.key) else self.key or ""

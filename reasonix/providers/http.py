@@ -17,7 +17,7 @@ from ..results import Reply
 from ..transport.call import Call, Head
 from ..transport.client import Client
 from ..wires import WIRES
-from ..wires.decoder import WRONG_SHAPE, Decoder
+from ..wires.decoder import WRONG_SHAPE, TurnDecoder
 from ..wires.turn import Turn
 from ..wires.wire import Target
 from .endpoint import Endpoint
@@ -28,7 +28,7 @@ from .reading import Reading
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
-class _Answer(Decoder, Reading):
+class _Answer(TurnDecoder, Reading):
     """A wire's decoder, as the transport wants it."""
 
     def begin(self, head: Head) -> None:

@@ -12,7 +12,7 @@ from ..formats import jsontext
 from ..transport.call import Call
 from ..transport.client import Client
 from ..wires.decoder import WRONG_SHAPE
-from ..wires.refusals import Refusals
+from ..wires.error_reader import ErrorReader
 from .endpoint import Endpoint
 from .reading import Reading
 
@@ -24,8 +24,8 @@ ReadPage = Callable[[Any], tuple[list[Any], Mapping[str, str]]]
 class _Page(Reading):
     """Decodes a body that is one JSON document into its text."""
 
-    def __init__(self, refusals: Refusals) -> None:
-        self._refusals = refusals
+    def __init__(self, errors: ErrorReader) -> None:
+        self._errors = errors
         self._texts: list[str] = []
         self.whole = self.ended = False
 
@@ -47,11 +47,11 @@ def list_models(client: Client, endpoint: Endpoint, read: ReadPage) -> list[str]
     query: Mapping[str, str] = {}
     while len(asked) < MAX_PAGES and query not in asked:
         asked.append(query)
-        text, refusals = _get(client, endpoint, f"/models?{urlencode(query)}".rstrip("?"))
+        text, errors = _get(client, endpoint, f"/models?{urlencode(query)}".rstrip("?"))
         page = _read(text, read)
         if page is None:
             if (jsontext.parse_object(text) or {}).get("error"):
-                raise refusals.error(text)
+                raise errors.error(text)
             raise ProtocolError(
                 f"{endpoint.name} did not send a list of models. Check the base URL."
             )
@@ -62,13 +62,13 @@ def list_models(client: Client, endpoint: Endpoint, read: ReadPage) -> list[str]
     raise ProtocolError(f"the model list of {endpoint.name} does not end within {MAX_PAGES} pages")
 
 
-def _get(client: Client, endpoint: Endpoint, path: str) -> tuple[str, Refusals]:
+def _get(client: Client, endpoint: Endpoint, path: str) -> tuple[str, ErrorReader]:
     made = []
 
     def prepare() -> tuple[Call, _Page]:
-        call, refusals = endpoint.call(path, None)
-        made.append(refusals)
-        return call, _Page(refusals)
+        call, errors = endpoint.call(path, None)
+        made.append(errors)
+        return call, _Page(errors)
 
     return "".join(client.open(prepare, threading.Event())), made[-1]
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from ..errors import ReasonixError
 from ..transport.call import Head
 from ..transport.framing.sse import MAX_EVENT
-from ..wires.refusals import Refusals
+from ..wires.error_reader import ErrorReader
 
 
 class Reading:
     """Reads a refusal, and does nothing at the other steps of `transport.call.Decoder`."""
 
-    _refusals: Refusals
+    _errors: ErrorReader
     max_event = MAX_EVENT
 
     def refusal(self, head: Head, body: bytes) -> ReasonixError:
         text = body.decode("utf-8", "replace")
-        return self._refusals.error(
+        return self._errors.error(
             text, head.status, head.request_id, head.retry_after, head.location
         )
 

@@ -14,7 +14,7 @@ from ..request import Request
 from ..transport.call import Call, Head
 from ..transport.client import Client
 from ..wires import WIRES
-from ..wires.refusals import Refusals
+from ..wires.error_reader import ErrorReader
 from ..wires.turn import MAX_REPLY
 from .endpoint import Endpoint
 from .listing import list_models
@@ -33,8 +33,8 @@ class _Frames(Reading):
 
     max_event = 4 * MAX_REPLY  # Done holds the whole reply, escaped.
 
-    def __init__(self, refusals: Refusals) -> None:
-        self._refusals = refusals
+    def __init__(self, errors: ErrorReader) -> None:
+        self._errors = errors
         self._out: list[Chunk | None] = []
         self._calls: list[Chunk] = []
         self._opened = False
@@ -76,9 +76,7 @@ class _Frames(Reading):
             return
         self._size += len(getattr(value, "text", None) or getattr(value, "fragment", ""))
         if not isinstance(value, _CHUNKS) or not self._opened or self._size > MAX_REPLY:
-            raise ProtocolError(
-                f"{self._refusals.name} sent a frame out of place or over the limit"
-            )
+            raise ProtocolError(f"{self._errors.name} sent a frame out of place or over the limit")
         self.whole = self.ended = isinstance(value, Done)
         # Our link can be cut too, so calls wait for Done once more.
         (self._calls if self.whole or isinstance(value, ToolCall) else self._out).append(value)
@@ -97,8 +95,8 @@ class RemoteProvider(Provider):
         headers = {HEARTBEAT_HEADER: f"{idle / 3:.3f}"} if idle else {}
 
         def prepare() -> tuple[Call, _Frames]:
-            call, refusals = self._endpoint.call("/stream", body, headers)
-            return call, _Frames(refusals)
+            call, errors = self._endpoint.call("/stream", body, headers)
+            return call, _Frames(errors)
 
         chunks: Any = self._client.open(prepare, cancel or threading.Event())
         next(chunks)

@@ -16,8 +16,8 @@ from ..transport.framing.sse import Parser
 from ..transport.retry import cancelled
 from ..transport.watcher import TICK
 from ..wires.chat.events import ChatEvents
-from ..wires.decoder import Decoder
-from ..wires.refusals import Refusals
+from ..wires.decoder import TurnDecoder
+from ..wires.error_reader import ErrorReader
 from ..wires.turn import Turn
 from .speakers import MODEL, Chat
 from .steps import Script, Step, error_body
@@ -32,22 +32,22 @@ class ScriptedProvider(Script[Request], Provider):
     name = MODEL
 
     def open(self, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
-        steps, refusals = self._answer(request), Refusals(self.name, "", str)
+        steps, errors = self._answer(request), ErrorReader(self.name, "", str)
         step = next(steps)
         while step.kind == "pause":
             self._wait(step, cancel)
             step = next(steps)
         if step.kind == "refuse":
             status, message, _ = step.args
-            raise refusals.error(json.dumps(error_body(status, message)), status)
-        decoder = Decoder(ChatEvents(Turn(self.name)), refusals)
+            raise errors.error(json.dumps(error_body(status, message)), status)
+        decoder = TurnDecoder(ChatEvents(Turn(self.name)), errors)
         return self._chunks(itertools.chain([step], steps), decoder, cancel)
 
     def models(self) -> list[str]:
         return [MODEL]
 
     def _chunks(
-        self, steps: Iterator[Step], decoder: Decoder, cancel: threading.Event
+        self, steps: Iterator[Step], decoder: TurnDecoder, cancel: threading.Event
     ) -> Iterator[Chunk]:
         speaker, parser = Chat(), Parser()
         for step in steps:

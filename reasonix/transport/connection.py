@@ -16,6 +16,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.util.connection import allowed_gai_family
 from urllib3.util.wait import wait_for_write
 
+from . import handle
 from .body import PIECE
 from .watcher import TICK
 
@@ -65,7 +66,9 @@ class _Connection(HTTPConnection):
             super().send(view[start : start + PIECE])
 
 
-def _connect(sock: socket.socket, address: Any, timeout: float | None, mine: handle.Line) -> None:
+def _connect(
+    sock: socket.socket, address: Any, timeout: float | None, mine: handle.SocketHandle
+) -> None:
     """Connect in short waits: only on Linux does a shutdown wake a thread that is connecting."""
     deadline = time.monotonic() + (timeout or math.inf)
     sock.setblocking(False)

@@ -5,7 +5,7 @@ Three threads meet here:
 ========  ===========================================================================
 reader    Does all I/O and decoding, and alone closes or pools the connection.
 consumer  Only takes from the queue, so nothing can keep it from seeing a cancel.
-watcher   Alone cuts the line, when it sees one of the flags in the table below.
+watcher   Alone cuts the socket, when it sees one of the flags in the table below.
 ========  ===========================================================================
 
 ===========================  ==================  ====================================
@@ -18,7 +18,7 @@ the deadline passed          DeadlineError
                                                  body's end or an error's text is late.
 ===========================  ==================  ====================================
 
-The reader detaches the line before it pools the connection, so a late cut reaches nothing.
+The reader detaches the handle before it pools the connection, so a late cut reaches nothing.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ from ..errors import (
     StreamInterruptedError,
     is_transient,
 )
-from . import session
+from . import handle, session
 from .address import shown
 from .body import Body
 from .call import Call, Decoder, read_head
@@ -79,7 +79,7 @@ class Exchange(Generic[T]):
         self._timeouts = timeouts
         self._cancel = cancel
         self._deadline = deadline
-        self._line = handle.Line()
+        self._handle = handle.SocketHandle()
         # An empty batch says that the head is in; None, that the answer is complete.
         self._queue: Handoff[list[T] | ReasonixError | None] = Handoff()
         self._grace_until = math.inf
@@ -133,21 +133,21 @@ class Exchange(Generic[T]):
         if stop:
             self._stop(cancelled(self._call.name))
         elif now > self._grace_until:
-            self._line.cut()
+            self._handle.cut()
         elif now > self._deadline:
             if self._grace_until == math.inf:
                 self._stop(out_of_time(self._call.name))
-            self._line.cut()
+            self._handle.cut()
 
     def _stop(self, error: ReasonixError) -> None:
         watcher().remove(self._check)
         self._queue.finish(error)  # First, so that it precedes the reader's view of the cut.
-        self._line.cut()
+        self._handle.cut()
 
     # The reader's side.
 
     def _run(self, using: requests.Session, ours: bool) -> None:
-        handle.current.set(self._line)
+        handle.current.set(self._handle)
         outcome = None
         try:
             outcome = self._talk(using, ours)
@@ -159,7 +159,7 @@ class Exchange(Generic[T]):
             outcome = ProtocolError(f"cannot read the answer of {self._call.name} ({said})")
         finally:
             watcher().remove(self._check)
-            self._line.detach()
+            self._handle.detach()
             self._queue.finish(outcome)
 
     def _talk(self, using: requests.Session, ours: bool) -> ReasonixError | None:
@@ -174,7 +174,7 @@ class Exchange(Generic[T]):
         body = Body(response, ours=ours)
         try:
             if (descriptor := body.descriptor()) is not None:
-                self._line.attach(descriptor)
+                self._handle.attach(descriptor)
             head = read_head(response.status_code, response.headers, call)
             log.debug("%s: HTTP %d, request id %a", call.name, head.status, head.request_id)
             if not 200 <= head.status < 300:
@@ -185,7 +185,7 @@ class Exchange(Generic[T]):
             self._queue.put([], 0)
             self._read_answer(body)
         finally:
-            body.close(unharmed=self._line.detach())
+            body.close(unharmed=self._handle.detach())
             if batch := decoder.take():  # Done comes after the connection is back in its pool.
                 self._queue.put(batch, 0)
         return None
@@ -239,10 +239,10 @@ class Exchange(Generic[T]):
         try:
             for piece in body:
                 yield piece
-                if self._line.is_cut:  # After a shutdown, Linux still delivers what arrives.
+                if self._handle.is_cut:  # After a shutdown, Linux still delivers what arrives.
                     raise EOFError
         except Exception as error:
-            if self._line.is_cut:
+            if self._handle.is_cut:
                 watcher().await_round()
             if isinstance(error, sse.NotAnAnswer) and not self._decoder.ended:
                 raise

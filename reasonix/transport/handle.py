@@ -17,7 +17,7 @@ def reset_on_close(sock: socket.socket) -> None:
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
 
-class Line:
+class SocketHandle:
     """Holds a duplicate of the socket's descriptor while one stream uses the connection.
 
     Closing a socket does not wake a thread blocked on it; ``shutdown`` does. The duplicate is ours
@@ -31,7 +31,7 @@ class Line:
         self.is_cut = False
 
     def attach(self, descriptor: int) -> None:
-        """Take hold of a connection, unless we hold it already. Raise if the line is cut."""
+        """Take hold of a connection, unless we hold it already. Raise if it is cut."""
         with self._lock:
             if self.is_cut:
                 raise ConnectionAbortedError("the stream was stopped")
@@ -56,5 +56,5 @@ class Line:
         return unharmed
 
 
-#: The line of the reader thread, where our connection classes find it.
-current: contextvars.ContextVar[Line] = contextvars.ContextVar("line")
+#: The handle of the reader thread, where our connection classes find it.
+current: contextvars.ContextVar[SocketHandle] = contextvars.ContextVar("handle")

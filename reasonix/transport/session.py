@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .policy import Timeouts
 
 # 23 days, about the most that poll() takes. None would put the socket in blocking mode, which the
-# line's duplicate descriptor shares and, after socket.setdefaulttimeout, would undo.
+# handle's duplicate descriptor shares and, after socket.setdefaulttimeout, would undo.
 _NEVER = 2_000_000.0
 
 _TIMEOUTS = (socket.timeout, TimeoutError, requests.Timeout, urllib3.exceptions.ReadTimeoutError)

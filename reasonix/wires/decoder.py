@@ -7,7 +7,7 @@ from typing import Any
 
 from ..chunks import Chunk
 from ..errors import ProtocolError, ReasonixError, StreamInterruptedError, is_transient
-from .refusals import Refusals
+from .error_reader import ErrorReader
 from .turn import MAX_REPLY, OverLimit, Turn
 from .wire import Events
 
@@ -28,13 +28,13 @@ class Failure(Exception):
         return cls({"message": said, "code": reason, "status": 500})
 
 
-class Decoder:
+class TurnDecoder:
     """Feeds one wire's `Events`, and turns whatever goes wrong into our errors."""
 
-    def __init__(self, events: Events, refusals: Refusals) -> None:
+    def __init__(self, events: Events, errors: ErrorReader) -> None:
         self.turn: Turn = events.turn
         self._events = events
-        self._refusals = refusals
+        self._errors = errors
 
     @property
     def whole(self) -> bool:
@@ -111,7 +111,7 @@ class Decoder:
 
     def _failed(self, error: Any) -> ReasonixError:
         text = error if isinstance(error, str) else json.dumps(error, ensure_ascii=False)
-        cause = self._refusals.error(text, request_id=self.turn.request_id)
+        cause = self._errors.error(text, request_id=self.turn.request_id)
         if not is_transient(cause):
             return cause
         interruption = StreamInterruptedError(str(cause), reason="upstream")
@@ -119,8 +119,8 @@ class Decoder:
         return interruption
 
     def _not_an_answer(self, what: str, data: str = "") -> ProtocolError:
-        sample = f": {self._refusals.redact(data)[:200]!r}" if data else ""
-        return ProtocolError(f"{self._refusals.name} sent {what}{sample}")
+        sample = f": {self._errors.redact(data)[:200]!r}" if data else ""
+        return ProtocolError(f"{self._errors.name} sent {what}{sample}")
 
 
 def _is_complete(data: str) -> bool:

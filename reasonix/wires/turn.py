@@ -52,7 +52,7 @@ class _Prose:
         return piece
 
 
-class Call:
+class PendingCall:
     """A call that is still arriving. `id` is the server's until the call is announced."""
 
     def __init__(self, slot: dict[str, Any]) -> None:
@@ -79,7 +79,7 @@ class Turn:
         self._vendor = vendor
         self._reason: str | None = None
         self._text, self._reasoning = _Prose(), _Prose()
-        self._calls: list[Call] = []
+        self._calls: list[PendingCall] = []
         self._ids: set[str] = set()
         self._layout: list[dict[str, Any]] = []
         self._text_slot: dict[str, Any] | None = None
@@ -109,15 +109,15 @@ class Turn:
         """Keep an opaque item, to be sent back. Charge for whatever you add to it later."""
         self._slot(item)
 
-    def begin_call(self, call_id: str | None, name: str | None, **fields: Any) -> Call:
-        call = Call(self._slot(fields, call=""))
+    def begin_call(self, call_id: str | None, name: str | None, **fields: Any) -> PendingCall:
+        call = PendingCall(self._slot(fields, call=""))
         call.id, call.name = string(call_id), string(name)
         self.charge(len(call.id) + len(call.name))
         self._calls.append(call)
         self.withdraw()
         return call
 
-    def announce(self, call: Call) -> None:
+    def announce(self, call: PendingCall) -> None:
         """Settle a call's id and name, and tell the consumer."""
         if not call.announced:
             call.announced, call.server_id = True, call.id
@@ -133,7 +133,7 @@ class Turn:
         for call in self._calls:
             self.announce(call)
 
-    def arguments(self, call: Call, fragment: Any) -> None:
+    def arguments(self, call: PendingCall, fragment: Any) -> None:
         """Add to a call's arguments. Some servers send the object in place of its text."""
         if fragment is None or fragment == "":
             return

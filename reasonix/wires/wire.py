@@ -37,7 +37,7 @@ class Quirks:
     #: Where an assistant's reasoning goes back, and whether turns with calls must have it.
     reasoning_field: str | None = None
     reasoning_required: bool = False
-    #: Call ids must be nine letters or digits.
+    #: PendingCall ids must be nine letters or digits.
     short_ids: bool = False
     #: Only the assistant may follow a tool's result.
     assistant_after_tool: bool = False

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...formats import jsontext
 from ..decoder import Failure
-from ..turn import Call, Turn, number, string
+from ..turn import PendingCall, Turn, number, string
 from ..wire import Events, Json
 
 _REASONS = {
@@ -30,9 +30,9 @@ class MessagesEvents(Events):
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
         # By index, because blocks may overlap.
-        self._calls: dict[Any, Call] = {}
+        self._calls: dict[Any, PendingCall] = {}
         self._kept: dict[Any, tuple[Json, dict[str, list[str]]]] = {}
-        self._inputs: dict[Call, Any] = {}
+        self._inputs: dict[PendingCall, Any] = {}
         self._usage: dict[str, int] = {}
 
     def read(self, event: Json) -> None:

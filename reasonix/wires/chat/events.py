@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ..decoder import Failure
-from ..turn import Call, Turn, string
+from ..turn import PendingCall, Turn, string
 from ..wire import Events, Json
 from .think import ThinkTags
 
@@ -25,11 +25,11 @@ class ChatEvents(Events):
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
         self._content = ThinkTags(turn)
-        self._by_index: dict[Any, Call] = {}
-        self._by_id: dict[str, Call] = {}
-        self._last: Call | None = None
+        self._by_index: dict[Any, PendingCall] = {}
+        self._by_id: dict[str, PendingCall] = {}
+        self._last: PendingCall | None = None
         self._details: list[tuple[Json, dict[str, list[str]]]] = []
-        self._rotating: set[Call] = set()
+        self._rotating: set[PendingCall] = set()
         self._refused = False
 
     def done(self) -> None:
@@ -142,7 +142,7 @@ class ChatEvents(Events):
             call.slot["with"]["extra_content"] = extra
         self.turn.arguments(call, fragment)
 
-    def _continued(self, index: Any, call_id: str, name: str, fragment: Any) -> Call | None:
+    def _continued(self, index: Any, call_id: str, name: str, fragment: Any) -> PendingCall | None:
         """Return the call that a delta continues, or None if it starts one.
 
         Servers omit, repeat and change both the index and the id, so neither can decide alone.
@@ -167,7 +167,7 @@ class ChatEvents(Events):
             return None if call.arguments.is_complete() else call
         return call
 
-    def _id_rotates(self, call: Call, fragment: Any, opens: bool) -> bool:
+    def _id_rotates(self, call: PendingCall, fragment: Any, opens: bool) -> bool:
         """Tell whether a delta with a call's name and another id is still part of that call."""
         if not opens or (fragment and not call.arguments.is_complete()):
             self._rotating.add(call)

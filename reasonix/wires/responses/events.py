@@ -8,7 +8,7 @@ import attrs
 
 from ..arguments import Arguments
 from ..decoder import Failure
-from ..turn import Call, Turn, string
+from ..turn import PendingCall, Turn, string
 from ..wire import Events, Json, present
 
 _INCOMPLETE = {
@@ -28,7 +28,7 @@ _ENDS = ("response.completed", "response.incomplete", "response.failed", "respon
 class _Item:
     """An output item. What was `streamed` must not be read again from its final form."""
 
-    call: Call | None = None
+    call: PendingCall | None = None
     kept: Json | None = None
     #: The arguments that a call had when it was added.
     opening: Any = None

@@ -51,7 +51,7 @@ _ADVICE = {
 
 
 @attrs.frozen
-class Refusals:
+class ErrorReader:
     """Makes the errors of one request. `key_note` says where its key came from."""
 
     name: str
