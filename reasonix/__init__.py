@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from .attachments import File, Image
 from .chunks import (
     Chunk,
+    Compacted,
     Done,
     Finished,
+    PartialOutput,
     Reasoning,
     Restart,
     Text,
@@ -26,6 +28,7 @@ from .errors import (
     ConfigError,
     ConnectError,
     ContextOverflowError,
+    CostLimitError,
     DeadlineError,
     OutputError,
     ProtocolError,
@@ -37,14 +40,24 @@ from .errors import (
     UnknownModelError,
 )
 from .messages import InvalidToolCall, Message, Tool, ToolCall
+from .prices import Price
 from .providers.provider import Provider
 from .request import Request
-from .results import Outcome, Reply, Result, Usage
+from .results import Citation, Embeddings, Logprob, Outcome, Reply, Result, Usage
 from .transport.policy import Retry, Timeouts
 from .version import __version__
 
-# These need cattrs, which a program that only streams should not pay for.
-_LAZY = {"Agent": "agent", "dumps": "codec", "loads": "codec", "run_many": "batch"}
+# Rooms that a program that only streams should not pay for.
+_LAZY = {
+    "Agent": "agent",
+    "Cached": "routing.cached",
+    "Context": "agent",
+    "Pool": "routing.pool",
+    "dumps": "codec",
+    "loads": "codec",
+    "run_many": "batch",
+    "tool": "agent",
+}
 
 if TYPE_CHECKING:
     from .agent import Agent
@@ -63,11 +76,12 @@ else:
 
 
 __all__ = [
-    "APIError", "Agent", "ApprovalPending", "AuthError", "CancelledError", "Chunk", "ConfigError",
-    "ConnectError", "ContextOverflowError", "DeadlineError", "Done", "File", "Finished", "Image",
-    "InvalidToolCall", "Message", "Outcome", "OutputError", "ProtocolError", "Provider",
-    "RateLimitError", "Reasoning", "ReasonixError", "Reply", "Request", "Restart", "Result",
-    "Retry", "StepLimitError", "StreamInterruptedError", "Text", "Timeouts", "Tool", "ToolCall",
-    "ToolCallDelta", "ToolCallStart", "ToolError", "ToolResult", "UnknownModelError", "Usage",
-    "__version__", "connect", "dumps", "loads", "run_many",
+    "APIError", "Agent", "ApprovalPending", "AuthError", "CancelledError", "Chunk", "Citation",
+    "Compacted", "ConfigError", "ConnectError", "ContextOverflowError", "CostLimitError",
+    "DeadlineError", "Done", "Embeddings", "File", "Finished", "Image", "InvalidToolCall",
+    "Logprob", "Message", "Outcome", "OutputError", "PartialOutput", "Price", "ProtocolError",
+    "Provider", "RateLimitError", "Reasoning", "ReasonixError", "Reply", "Request", "Restart",
+    "Result", "Retry", "StepLimitError", "StreamInterruptedError", "Text", "Timeouts", "Tool",
+    "ToolCall", "ToolCallDelta", "ToolCallStart", "ToolError", "ToolResult", "UnknownModelError",
+    "Usage", "__version__", "connect", "dumps", "loads", "run_many",
 ]  # fmt: skip

@@ -22,8 +22,8 @@ def check_count(name: str, value: object, *, least: int = 1) -> None:
         raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r:.40}")
 
 
-def suggest(wrong: str, known: Iterable[str]) -> str:
+def suggest(wrong: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a sentence with the name that was probably meant, or else with all of them."""
     names = list(known)
-    close = difflib.get_close_matches(wrong[:100].lower(), names, n=1)
+    close = difflib.get_close_matches(wrong[:100].lower(), names, n=1, cutoff=cutoff)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."

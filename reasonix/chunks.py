@@ -66,6 +66,20 @@ class ToolResult:
 
 
 @attrs.frozen
+class PartialOutput:
+    """The output so far, as plain JSON data that is not checked. `Restart` discards it."""
+
+    value: Any
+
+
+@attrs.frozen
+class Compacted:
+    """Older turns gave way to a summary. ``messages`` is the new history."""
+
+    messages: tuple[Message, ...]
+
+
+@attrs.frozen
 class Finished:
     """The agent's run is over."""
 
@@ -73,5 +87,6 @@ class Finished:
 
 
 Chunk = Union[
-    Text, Reasoning, ToolCallStart, ToolCallDelta, ToolCall, Done, Restart, ToolResult, Finished
-]
+    Text, Reasoning, ToolCallStart, ToolCallDelta, ToolCall, Done, Restart, ToolResult, Finished,
+    PartialOutput, Compacted,
+]  # fmt: skip

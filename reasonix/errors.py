@@ -24,7 +24,7 @@ class ReasonixError(Exception):
     """The root of all reasonix errors.
 
     When it ends an agent's run, ``messages`` is the history so far, ready to be run again, and
-    ``usage`` is what the run has cost. From a provider, ``usage`` is what the failed turn reported.
+    ``usage`` is what the run has cost. From a provider, ``usage`` is what the failed turn cost.
     """
 
     message: str = ""
@@ -110,6 +110,10 @@ class DeadlineError(Unfinished):
 
 class StepLimitError(ReasonixError):
     """The model still called tools after ``max_steps`` turns."""
+
+
+class CostLimitError(ReasonixError):
+    """``max_cost`` is reached, so no further request was started."""
 
 
 @attrs.define(eq=False, repr=False, slots=False, auto_exc=False)

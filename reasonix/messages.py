@@ -129,3 +129,20 @@ def parts_of(message: Message) -> tuple[Part, ...]:
 def calls_of(message: Message) -> tuple[ToolCall | InvalidToolCall, ...]:
     """Return every call of a message that needs an answer."""
     return message.tool_calls + message.invalid_tool_calls
+
+
+def is_paused(message: Message) -> bool:
+    """Tell whether the vendor paused this turn. Sent back as the last message, it goes on."""
+    return bool((message.state or {}).get("paused"))
+
+
+def prefill(text: str) -> Message:
+    """Return a last message that the model must continue, and whose text it does not repeat.
+
+    A provider that cannot promise that raises `ConfigError`, before any request.
+    """
+    return Message("assistant", text, state={"prefill": True})
+
+
+def is_prefill(message: Message) -> bool:
+    return bool((message.state or {}).get("prefill"))

@@ -12,6 +12,7 @@ from .checks import check_count, check_number, suggest
 from .errors import ConfigError
 from .formats.openai_dicts import read_message, read_tool, read_tool_choice
 from .messages import Message, Tool
+from .pickles import with_later_fields
 
 MessageLike = Union[Message, Mapping[str, Any]]
 ToolLike = Union[Tool, Mapping[str, Any]]
@@ -30,6 +31,8 @@ class AgentSettings(TypedDict, total=False):
     effort: str | None
     schema: Mapping[str, Any] | None
     extra: Mapping[str, Any] | None
+    search: bool | None
+    logprobs: int | None
 
 
 class Settings(AgentSettings, total=False):
@@ -70,6 +73,7 @@ def _snapshot(given: Mapping[str, Any] | None) -> Optional[dict[str, Any]]:
     return None if given is None else copy.deepcopy(dict(given))
 
 
+@with_later_fields
 @attrs.frozen
 class Request:
     """Messages and settings. A setting left out is not sent, so the vendor's default applies.
@@ -78,6 +82,8 @@ class Request:
     hard the model reasons: ``"none"``, ``"minimal"``, ``"low"``, ``"medium"``, ``"high"``,
     ``"xhigh"`` or ``"max"``. ``schema`` is the JSON Schema of the answer. ``extra`` is merged into
     the body: dicts key by key, its ``"tools"`` are added to ours, and ``None`` removes a field.
+    ``search`` turns on the vendor's own web search. ``logprobs`` is how many alternatives to give
+    for each token of the answer; 0 gives the chosen token alone.
     """
 
     messages: tuple[Message, ...] = attrs.field(converter=_messages)
@@ -89,6 +95,8 @@ class Request:
     effort: Optional[str] = attrs.field(default=None, kw_only=True)
     schema: Optional[dict[str, Any]] = attrs.field(default=None, converter=_snapshot, kw_only=True)
     extra: Optional[dict[str, Any]] = attrs.field(default=None, converter=_snapshot, kw_only=True)
+    search: Optional[bool] = attrs.field(default=None, kw_only=True)
+    logprobs: Optional[int] = attrs.field(default=None, kw_only=True)
 
     def __attrs_post_init__(self) -> None:
         if not self.messages:
@@ -111,6 +119,10 @@ class Request:
             check_number("temperature", self.temperature)
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
+        if self.logprobs is not None:
+            check_count("logprobs", self.logprobs, least=0)
+        if not isinstance(self.search, (bool, type(None))):
+            raise ConfigError("search is true or false. A vendor's own options go in extra.")
 
 
 RequestLike = Union[Request, str, Message, Sequence[MessageLike]]
@@ -121,7 +133,10 @@ def make_request(given: RequestLike, settings: Mapping[str, Any]) -> Request:
     known = sorted(Settings.__optional_keys__)
     for name in settings:
         if name not in known:
-            raise ConfigError(f"there is no setting {name!r}. {suggest(name, known)}")
+            raise ConfigError(
+                f"there is no setting {name!r}. {suggest(name, known, cutoff=0.75)} "
+                f"A vendor's own field goes in extra={{{name!r}: ...}}."
+            )
     if isinstance(given, Request):
         return attrs.evolve(given, **settings) if settings else given
     return Request(given, **settings)

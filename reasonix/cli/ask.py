@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             "output": result.output,
             "finish_reason": result.finish_reason,
         }
-        whole["usage"] = attrs.asdict(result.usage)
+        whole["usage"] = attrs.asdict(result.usage, filter=lambda field, _: bool(field.eq))
         print(json.dumps(whole if args.json else result.output))
         note_ending(result.finish_reason)
     if args.usage:

@@ -18,6 +18,7 @@ from .. import chunks, errors, messages, results
 from ..attachments import Attachment, File, Image, as_base64, is_url
 from ..errors import ConfigError, ProtocolError, ReasonixError
 from ..formats import jsontext
+from ..prices import Price
 from ..request import Request
 from .annotations import Field, class_hints, fields_of, origin_of
 from .converter import Mismatch, converter, expected, structure, structure_fields, unstructure
@@ -32,6 +33,7 @@ _VALUES: dict[str, Any] = {
         *typing.get_args(chunks.Chunk),
         *(Image, File, Request, messages.Message, messages.Tool, messages.InvalidToolCall),
         *(results.Usage, results.Reply, results.Result, results.Outcome),
+        *(results.Citation, results.Logprob, results.Embeddings, Price),
     )
 }
 _ERRORS = {
@@ -114,8 +116,13 @@ def _write_fields(value: Any) -> dict[str, Any]:
     return {
         field.name: as_base64(value) if type(item) is bytes else unstructure(item)
         for field, item in pairs
-        if field.default is attrs.NOTHING or item != field.default
+        if field.default is attrs.NOTHING or item != field.default or _has_cost(item)
     }
+
+
+def _has_cost(value: Any) -> bool:
+    """Usage that equals its default may still say what it cost."""
+    return type(value) is results.Usage and (value.cost is not None or value.estimated)
 
 
 def _write_value(value: Any) -> dict[str, Any]:

@@ -1,24 +1,23 @@
-"""The class that every provider extends, and the guarantees that it adds to any of them."""
+"""The class that every provider extends."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-import io
-import os
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import attrs
-
-from ..chunks import Chunk, Done, Reasoning, Text
-from ..errors import ConfigError, ReasonixError, StreamInterruptedError, Unfinished
-from ..messages import Message
+from .. import observe
+from ..chunks import Chunk, Done
+from ..errors import ConfigError
+from ..prices import Price
 from ..request import Request, RequestLike, Settings, make_request
-from ..results import Reply
+from ..results import Embeddings, Reply
 from ..transport.cancel import event_or_new
 from ..transport.retry import cancelled
+from . import estimate
+from .guard import guarded
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,15 +25,30 @@ if TYPE_CHECKING:
 P = TypeVar("P", bound="Provider")
 
 
+class _ClassName(str):
+    """The name of a provider that has set none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
 class Provider(abc.ABC):
     """A model to talk to. `connect` returns one; a subclass implements `open`."""
 
     #: What errors, logs and ``usage_by_model`` call it: ``vendor/model``.
     name: str = ""
+    #: What it charges; ``None`` if that is unknown.
+    price: Price | None = None
+    #: How many tokens of input and output fit; ``None`` if that is unknown.
+    context_window: int | None = None
+    # True if it only hands requests to other providers, which are observed and charged themselves.
+    _routes = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.name = cls.name or cls.__name__
+        # A name that was only made up for a base class must not pass for this one's.
+        if not cls.name or (isinstance(cls.name, _ClassName) and "name" not in vars(cls)):
+            cls.name = _ClassName(cls.__name__)
 
     @abc.abstractmethod
     def open(self, request: Request, cancel: threading.Event) -> Iterable[Chunk]:
@@ -52,7 +66,10 @@ class Provider(abc.ABC):
         ``request`` is a `Request`, a list of messages or a string; ``settings`` are those of a
         `Request`. Setting ``cancel``, or closing or dropping the generator, closes the socket.
         """
-        chunks = self._guarded(make_request(request, settings), event_or_new(cancel))
+        asked = make_request(request, settings)
+        chunks = guarded(self, asked, event_or_new(cancel))
+        if not self._routes:
+            chunks = observe.stream("chat", chunks, provider=self, request=asked)
         next(chunks)
         return chunks
 
@@ -66,6 +83,37 @@ class Provider(abc.ABC):
         """Return the whole reply, or raise as `stream` does."""
         with contextlib.closing(self.stream(request, cancel=cancel, **settings)) as chunks:
             return next(chunk.reply for chunk in chunks if isinstance(chunk, Done))
+
+    def count_tokens(
+        self,
+        request: RequestLike,
+        *,
+        cancel: threading.Event | None = None,
+        **settings: Unpack[Settings],
+    ) -> int:
+        """Return the request's input tokens: the vendor's count if it offers one, else ours."""
+        asked, cancel = make_request(request, settings), event_or_new(cancel)
+        if cancel.is_set():
+            raise cancelled(self.name)
+        count = self._count_tokens(asked, cancel)
+        return estimate.input_tokens(asked) if count is None else count
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        purpose: str | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Embeddings:
+        """Return one vector for each text, in order. Many texts are split into several requests.
+
+        ``dimensions`` shortens the vectors, where the model can. ``purpose`` is ``"query"`` or
+        ``"document"``, for models that tell the two apart.
+        """
+        from .texts import embed_checked
+
+        return embed_checked(self, texts, dimensions, purpose, event_or_new(cancel))
 
     def models(self) -> list[str]:
         """Return the names of the models that the server offers."""
@@ -83,48 +131,12 @@ class Provider(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
-    def _guarded(self, request: Request, cancel: threading.Event) -> Generator[Any, None, None]:
-        """Open the stream and yield None; then yield its chunks, noting what was shown."""
-        text, reasoning = io.StringIO(newline=""), io.StringIO(newline="")
-        source: Iterator[Chunk] = iter(())
-        pid, is_cancelled = os.getpid(), cancel.is_set
-        try:
-            if is_cancelled():
-                raise cancelled(self.name)
-            source = iter(self.open(request, cancel))
-            yield None
-            while True:
-                if os.getpid() != pid:
-                    raise ConfigError(f"this stream of {self.name} belongs to the parent process")
-                chunk = next(source, None)
-                if is_cancelled():
-                    raise _tell(source, cancelled(self.name))
-                if type(chunk) is Text:
-                    text.write(chunk.text)
-                elif type(chunk) is Reasoning:
-                    reasoning.write(chunk.text)
-                elif chunk is None:
-                    raise StreamInterruptedError(f"{self.name} ended without Done", reason="eof")
-                elif isinstance(chunk, Done):
-                    break
-                yield chunk
-        except Unfinished as error:
-            # The reasoning has lost its signature, so it is marked as no vendor's.
-            shown = reasoning.getvalue()
-            state = {"vendor": ""} if shown else None
-            message = Message("assistant", text.getvalue(), reasoning=shown, state=state)
-            known = error.partial or Reply(message)
-            error.partial = attrs.evolve(known, message=message, finish_reason=None)
-            raise
-        finally:
-            if hasattr(source, "close"):
-                source.close()
-        yield chunk
+    def _count_tokens(self, request: Request, cancel: threading.Event) -> int | None:
+        """Return the server's count of the input, or None if it has no way to count."""
+        return None
 
-
-def _tell(source: Iterator[Chunk], error: ReasonixError) -> ReasonixError:
-    """Raise `error` inside `source`, so that it can add what the turn has cost."""
-    if isinstance(source, Generator):
-        with contextlib.suppress(ReasonixError, StopIteration):
-            source.throw(error)
-    return error
+    def _embed(
+        self, texts: list[str], dimensions: int | None, purpose: str | None, cancel: threading.Event
+    ) -> Embeddings:
+        """Return a vector for each of `texts`. The arguments are checked; there is some text."""
+        raise ConfigError(f"{self.name} cannot make embeddings")

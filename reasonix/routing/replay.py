@@ -16,11 +16,12 @@ from ..errors import (
     Unfinished,
     is_transient,
 )
+from ..observe import log, summary
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import Reply, Usage
 from ..transport.policy import Retry
-from ..transport.retry import back_off, log, next_wait, summary, take_turn
+from ..transport.retry import back_off, next_wait, take_turn
 
 
 class Replayer:

@@ -7,6 +7,7 @@ import threading
 import time
 
 from ..errors import ConfigError
+from .terms import terms_of
 from .watcher import TICK
 
 
@@ -27,6 +28,7 @@ class LinkedEvent(threading.Event):
     def __init__(self, parent: threading.Event, seconds: float | None = None) -> None:
         super().__init__()
         self.parent = parent
+        self.terms = terms_of(parent)
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
 
     def is_set(self) -> bool:

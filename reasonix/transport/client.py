@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ..errors import ConfigError, ReasonixError
 from .policy import Retry, Timeouts
 from .retry import back_off, next_wait, out_of_time, take_turn
+from .terms import terms_of
 
 if TYPE_CHECKING:
     import requests
@@ -64,6 +65,7 @@ class Client:
         """Send what `prepare` returns, anew for each try, until a response head is accepted."""
         new_exchange, new_session = _network()
         deadline = time.monotonic() + (self.timeouts.total or math.inf)
+        pace = terms_of(cancel).pace
         for attempt in itertools.count(1):  # pragma: no branch
             call, decoder = prepare()
             pid = os.getpid()
@@ -77,9 +79,13 @@ class Client:
             except ReasonixError as error:
                 passing = error is exchange.passing_failure
                 seconds = next_wait(self.retry, attempt, error) if passing else None
+                if passing and pace is not None and not pace.failed(error, seconds):
+                    raise
                 if seconds is None:
                     raise
                 back_off(call.name, self.retry, attempt, error, seconds, cancel, deadline)
+            if pace is not None:
+                pace.wait(cancel)
             take_turn(call.name, cancel)
             if time.monotonic() > deadline:
                 raise out_of_time(call.name)

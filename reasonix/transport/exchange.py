@@ -38,6 +38,7 @@ from ..errors import (
     StreamInterruptedError,
     is_transient,
 )
+from ..observe import log
 from . import handle, session
 from .address import shown
 from .body import Body
@@ -45,7 +46,7 @@ from .call import Call, Decoder, read_head
 from .framing import sse
 from .handoff import Handoff
 from .policy import Timeouts
-from .retry import cancelled, log, out_of_time
+from .retry import cancelled, out_of_time
 from .watcher import watcher
 
 if TYPE_CHECKING:

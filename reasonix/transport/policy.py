@@ -8,6 +8,7 @@ import attrs
 
 from ..checks import check_count, check_number
 from ..errors import ConfigError, ReasonixError
+from ..pickles import with_later_fields
 
 
 @attrs.frozen
@@ -31,17 +32,20 @@ class Retry:
             raise ConfigError("notify must be a function of (attempt, error, seconds)")
 
 
+@with_later_fields
 @attrs.frozen
 class Timeouts:
     """Seconds to wait; ``None`` turns one off.
 
     ``connect`` bounds connecting and each stall of the upload. ``idle`` bounds the server's
     silence, before the head and after it. ``total`` bounds one call, its retries included.
+    ``stall`` bounds the wait for output, from the request on: keep-alives do not reset it.
     """
 
     connect: float | None = 10.0
     idle: float | None = 300.0
     total: float | None = 3600.0
+    stall: float | None = None
 
     def __attrs_post_init__(self) -> None:
         for name, seconds in attrs.asdict(self).items():

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextvars
-import logging
 import random
 import threading
 import time
 from typing import Protocol
 
 from ..errors import APIError, CancelledError, DeadlineError, RateLimitError, ReasonixError
+from ..observe import event, log, summary
 from .policy import Retry
 
 MAX_RETRY_AFTER = 60.0
-
-log = logging.getLogger("reasonix")
 
 
 class Pacer(Protocol):
@@ -36,7 +34,7 @@ def next_wait(retry: Retry, attempt: int, error: ReasonixError) -> float | None:
     if asked is not None and asked > MAX_RETRY_AFTER:
         return None
     longest = min(retry.max_delay, retry.delay * 2.0 ** min(attempt - 1, 64))
-    seconds = longest * random.uniform(0.5, 1) if asked is None else asked
+    seconds = max(longest * random.uniform(0.5, 1), asked or 0)  # Gemini rounds down, to 0.
     if isinstance(refusal, RateLimitError) and (shared := pacer.get()):
         shared.hold(seconds)
     return seconds if attempt < retry.attempts else None
@@ -53,6 +51,7 @@ def back_off(
 ) -> None:
     """Announce a wait and sit it out, unless `cancel` or the `deadline` comes first."""
     log.info("%s: try %d failed (%s); next in %.1f s", name, attempt, summary(error), seconds)
+    event("retry", attempt=attempt, error=error, seconds=seconds)
     if retry.notify is not None:
         retry.notify(attempt, error, seconds)
     left = deadline - time.monotonic()
@@ -78,9 +77,3 @@ def out_of_time(name: str) -> DeadlineError:
     return DeadlineError(
         f"{name} did not finish in time. Raise Timeouts(total=...) to wait longer."
     )
-
-
-def summary(error: BaseException) -> str:
-    """Describe an error for a log. Its message stays out: servers quote the prompt in theirs."""
-    facts = (getattr(error, name, None) for name in ("status", "reason", "request_id"))
-    return " ".join([type(error).__name__, *(ascii(fact) for fact in facts if fact)])

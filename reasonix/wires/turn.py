@@ -16,8 +16,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import attrs
-
+from .. import results
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
 from ..formats import jsontext
 from ..messages import InvalidToolCall, Message, ToolCall
@@ -155,7 +154,7 @@ class Turn:
             max(number(output), total - prompt if prompt else 0),
             *map(number, (cached, written, reasoning)),
         )
-        known = attrs.astuple(self.usage or Usage())  # A later report may have zeros for these.
+        known = results.counts(self.usage or Usage())  # A later report may have zeros for these.
         self.usage = Usage(*(new or old for new, old in zip((prompt, *counts), known)))
 
     def mark(self, reason: str) -> None:

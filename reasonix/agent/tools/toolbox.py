@@ -9,7 +9,7 @@ from ...chunks import ToolResult
 from ...codec import Mismatch
 from ...errors import ApprovalPending, CancelledError, ConfigError, ToolError
 from ...messages import InvalidToolCall, Message, ToolCall
-from ...transport.retry import log
+from ...observe import log
 from .function import FunctionTool, refuse_async, render, settled
 
 Approve = Callable[[ToolCall], object]

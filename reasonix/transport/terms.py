@@ -1,0 +1,65 @@
+"""The terms on which a call is made: who paces its retries, and who is charged for it.
+
+They ride on the call's cancel event, the one thing that every wrapper around a provider passes on.
+So they reach exactly the calls that are made under that event, and never those of a tool.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Protocol
+
+import attrs
+
+from ..errors import ReasonixError
+from ..results import Usage
+
+
+class Pace(Protocol):
+    """Has a say in the retries of one provider. Both methods run on the caller's thread."""
+
+    def failed(self, error: ReasonixError, seconds: float | None) -> bool:
+        """Note a failed attempt, to be retried in `seconds` unless None. False forbids that."""
+
+    def wait(self, cancel: threading.Event) -> None:
+        """Return when a retry may start, or when `cancel` is set."""
+
+
+class Account(Protocol):
+    def charge(self, name: str, usage: Usage) -> None:
+        """Add what one attempt at the provider `name` cost. A finalizer may call this."""
+
+
+@attrs.frozen(kw_only=True)
+class Terms:
+    pace: Pace | None = None
+    account: Account | None = None
+
+
+_NONE = Terms()
+
+
+class _Carrier(threading.Event):
+    """Is another event in all but its terms."""
+
+    def __init__(self, event: threading.Event, terms: Terms) -> None:
+        self.terms = terms
+        names = ("is_set", "wait", "set", "clear")
+        vars(self).update({name: getattr(event, name) for name in names if hasattr(event, name)})
+
+    def __repr__(self) -> str:
+        return f"<cancel event: {'set' if self.is_set() else 'unset'}>"
+
+
+def terms_of(cancel: threading.Event) -> Terms:
+    terms = getattr(cancel, "terms", _NONE)
+    return terms if isinstance(terms, Terms) else _NONE
+
+
+def with_terms(cancel: threading.Event, **changes: Any) -> threading.Event:
+    """Return an event that is set when `cancel` is, and has its terms but for `changes`."""
+    return _Carrier(cancel, attrs.evolve(terms_of(cancel), **changes))
+
+
+def without_terms(cancel: threading.Event) -> threading.Event:
+    return cancel if terms_of(cancel) is _NONE else _Carrier(cancel, _NONE)
