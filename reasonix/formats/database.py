@@ -19,7 +19,10 @@ class Format(NamedTuple):
     name: str
     application_id: int
     version: int
+    #: The statements that make version 1.
     tables: Sequence[str]
+    #: Those that lead from version 1 to 2, from 2 to 3, and so on. A new file runs them all too.
+    migrations: Sequence[Sequence[str]] = ()
 
 
 def open(path: str, format: Format, *, exclusive: bool = False) -> sqlite3.Connection:
@@ -53,8 +56,14 @@ def _check_or_create(db: sqlite3.Connection, path: str, format: Format) -> None:
         for table in format.tables:
             db.execute(table)
         db.execute(f"PRAGMA application_id = {format.application_id}")
-        db.execute(f"PRAGMA user_version = {format.version}")
+        db.execute("PRAGMA user_version = 1")
+        version = 1
     elif kind != format.application_id:
         raise ConfigError(f"{path} is not a reasonix {format.name}")
-    elif version != format.version:
+    if not 1 <= version <= format.version:
         raise ConfigError(f"{path} is a {format.name} of version {version}. Upgrade reasonix.")
+    # Inside the caller's transaction, so a crash leaves the file as it was.
+    for older in range(version, format.version):
+        for statement in format.migrations[older - 1]:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {older + 1}")

@@ -30,10 +30,24 @@ class Account(Protocol):
         """Add what one attempt at the provider `name` cost. A finalizer may call this."""
 
 
+class Relay(Protocol):
+    """A consumer that only passes chunks on. It reads the socket itself, with no reader thread.
+
+    So it must close its stream itself, and a cancel cannot free it from a DNS lookup.
+    """
+
+    def hold(self) -> None:
+        """Several chunks came at once, and follow without a wait."""
+
+    def flush(self) -> None:
+        """That was the last of them; the next may take a while."""
+
+
 @attrs.frozen(kw_only=True)
 class Terms:
     pace: Pace | None = None
     account: Account | None = None
+    relay: Relay | None = None
 
 
 _NONE = Terms()

@@ -1,8 +1,6 @@
-"""Against a real server. See "Live tests" in docs/architecture.rst for the variables."""
+"""The core, against a real server."""
 
 import json
-import os
-import shlex
 import subprocess
 import sys
 import threading
@@ -12,48 +10,18 @@ from urllib.parse import urlsplit
 import attrs
 import openai
 import pytest
-import requests
 
 import reasonix
 from reasonix.broker import Broker
 
 from ..observe import Seen, eventually
-from ..sockets import pipe, port_of, program, running
+from ..sockets import pipe, port_of, program
+from .conftest import MODEL, URL, connect, every_wire, get, llamacpp
 
-URL, KEY, MODEL = (os.environ.get(f"REASONIX_LIVE_{name}", "") for name in ("URL", "KEY", "MODEL"))
-VENDORS = os.environ.get("REASONIX_LIVE_VENDORS", "openai").split(",")
-SERVE = os.environ.get("REASONIX_LIVE_SERVE")
 TOKEN = "live-token-0123456789"
 QUESTION = "What is the weather in Paris?"
 SHORT = {"temperature": 0, "max_tokens": 60}
 ENDLESS = {"max_tokens": 1500, "extra": {"ignore_eos": True}}
-
-every_wire = pytest.mark.parametrize("vendor", VENDORS)
-llamacpp = pytest.mark.skipif(not SERVE, reason="needs REASONIX_LIVE_SERVE, for llama.cpp")
-
-
-def get(path):
-    try:
-        return requests.get(
-            URL.removesuffix("/v1") + path, headers={"Authorization": f"Bearer {KEY}"}
-        )
-    except requests.ConnectionError:
-        return None
-
-
-@pytest.fixture(autouse=True)
-def process():
-    assert URL and MODEL, "set REASONIX_LIVE_URL, REASONIX_LIVE_KEY and REASONIX_LIVE_MODEL"
-    if not SERVE:
-        yield None
-        return
-    with running(*shlex.split(SERVE), stderr=subprocess.DEVNULL) as started:
-        eventually(lambda: get("/health"))
-        yield started
-
-
-def connect(vendor=VENDORS[0], url=URL):
-    return reasonix.connect(f"{vendor}/{MODEL}", base_url=url, api_key=KEY)
 
 
 def weather(city: Literal["Paris", "Oslo"]) -> str:

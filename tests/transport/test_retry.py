@@ -79,7 +79,7 @@ def test_waits_double_up_to_the_cap_with_jitter():
     "headers, low, high",
     [
         ({"Retry-After": "7"}, 7, 7),
-        ({"Retry-After": "-3"}, 0, 0),
+        ({"Retry-After": "-3"}, 0.25, 0.5),
         ({"retry-after-ms": "1500", "Retry-After": "2"}, 1.5, 1.5),
         ({"Retry-After": 50}, 20, 50),
         ({"Retry-After": "soon"}, 0.25, 0.5),
