@@ -142,6 +142,11 @@ def is_transient(error: BaseException) -> bool:
     return error.code != NO_QUOTA and (status in (408, 429) or status >= 500)
 
 
+def is_shortage(error: BaseException) -> bool:
+    """Tell whether a call failed because this process is out of threads or descriptors."""
+    return isinstance(error, ConnectError) and isinstance(error.__cause__, (OSError, RuntimeError))
+
+
 def portable(error: BaseException) -> ReasonixError:
     """Return `error`, or a stand-in if another process might not know its class."""
     if isinstance(error, ReasonixError):

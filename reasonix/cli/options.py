@@ -6,6 +6,7 @@ import argparse
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..config import file
@@ -16,11 +17,13 @@ from ..formats import jsontext, textfile
 from ..providers.endpoint import EnvKey
 from ..providers.provider import Provider
 from ..request import EFFORTS
-from ..transport.policy import Retry
+from ..transport.policy import Retry, Timeouts
 from .terminal import note
 
 if TYPE_CHECKING:
     from ..agent import Agent
+
+Notify = Callable[[int, ReasonixError, float], object]
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -41,26 +44,44 @@ def add_schema_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--schema", metavar="FILE", help="JSON Schema of the answer, or its text")
 
 
-def provider_from(args: argparse.Namespace, ref: str | None, *, announce: bool = False) -> Provider:
+def provider_from(
+    args: argparse.Namespace,
+    ref: str | None,
+    *,
+    announce: bool = False,
+    notify: Notify | None = None,
+    timeouts: Timeouts = Timeouts(),  # noqa: B008
+) -> Provider:
     if args.key_env and not re.fullmatch(file.VARIABLE, args.key_env):
         raise ConfigError("--key-env takes the name of a variable, not the key itself")
     return connect(
         ref or default_model(),
         base_url=args.base_url,
         api_key=EnvKey(args.key_env) if args.key_env else None,
-        retry=Retry(notify=_announce if announce and sys.stderr.isatty() else None),
+        retry=Retry(notify=_announce if announce and sys.stderr.isatty() else notify),
+        timeouts=timeouts,
     )
 
 
-def agent_from(args: argparse.Namespace, *, announce: bool = True) -> Agent:
+def agent_from(
+    args: argparse.Namespace,
+    *,
+    announce: bool = True,
+    notify: Notify | None = None,
+    timeouts: Timeouts = Timeouts(),  # noqa: B008
+    **options: Any,
+) -> Agent:
+    """`notify` hears of retries and replays. `options` are further ones of the agent."""
     from ..agent import Agent
 
     return Agent(
-        provider_from(args, args.model, announce=announce),
+        provider_from(args, args.model, announce=announce, notify=notify, timeouts=timeouts),
+        replay=Retry(attempts=6, notify=notify),
         system=args.system,
         max_tokens=args.max_tokens,
         temperature=args.temperature,
         effort=args.effort,
+        **options,
     )
 
 

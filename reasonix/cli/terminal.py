@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from ..chunks import Chunk, Done, Reasoning, Restart, Text
+from ..results import Usage
 
 # One character at a time, so a sequence that is split between two chunks cannot slip through.
 _HARMLESS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
@@ -29,6 +30,23 @@ def note(message: str) -> None:
 def note_ending(finish_reason: str | None) -> None:
     if finish_reason in _ENDINGS:
         note(_ENDINGS[finish_reason])
+
+
+def dollars(usage: Usage) -> str:
+    """Return a cost such as $0.0042, with ~ before an estimate; empty if it is unknown."""
+    if usage.cost is None:
+        return ""
+    places = max(2, 1 - usage.cost.adjusted()) if usage.cost else 2  # Two digits that count.
+    return f"{'~' if usage.estimated else ''}${usage.cost:,.{places}f}"
+
+
+def describe_usage(usage: Usage) -> str:
+    about, cost = "about " if usage.estimated else "", dollars(usage)
+    return (
+        f"{about}{usage.input_tokens} input tokens ({usage.cached_tokens} cached), "
+        f"{usage.output_tokens} output tokens ({usage.reasoning_tokens} reasoning)"
+        f"{', ' if cost else ''}{cost}"
+    )
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..errors import ReasonixError
 from ..transport.call import Head
-from ..transport.framing.sse import MAX_EVENT
+from ..transport.framing import MAX_EVENT
 from ..wires.error_reader import ErrorReader
 
 

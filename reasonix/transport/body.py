@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .framing.sse import NotAnAnswer
+from .framing import NotAnAnswer
 
 if TYPE_CHECKING:
     import requests
@@ -30,6 +30,7 @@ class Body:
     """Iterates over decoded pieces. It raises if the body stops short of its declared end."""
 
     def __init__(self, response: requests.Response, *, ours: bool) -> None:
+        self.status, self.headers = response.status_code, response.headers
         self._response = response
         self._source: Any = getattr(response.raw, "_fp", response.raw)
         self._ours = ours

@@ -5,16 +5,31 @@ from __future__ import annotations
 import email.utils
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol, TypeVar
 
 import attrs
 
 from ..errors import ReasonixError
+from .framing import Framing, sse
 
 T = TypeVar("T")
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-ds-trace-id")
+
+
+@attrs.frozen
+class Upload:
+    """A body too large for memory. `pieces` is called for each try, and yields `size` bytes."""
+
+    size: int
+    pieces: Callable[[], Iterable[bytes]]
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.pieces())
+
+    def __len__(self) -> int:
+        return self.size
 
 
 @attrs.frozen
@@ -24,9 +39,17 @@ class Call:
     name: str
     url: str = attrs.field(repr=False)
     headers: Mapping[str, str] = attrs.field(repr=False)
-    body: bytes | None = attrs.field(repr=False)
+    body: bytes | Upload | None = attrs.field(repr=False)
     keyed: bool
     redact: Callable[[str], str] = attrs.field(repr=False)
+    method: str = attrs.field(kw_only=True)
+    framing: Framing = attrs.field(default=sse.Parser, kw_only=True)
+    #: Whether it may be sent again when the server might have acted on it.
+    repeatable: bool = attrs.field(default=True, kw_only=True)
+
+    @method.default
+    def _usual_method(self) -> str:
+        return "GET" if self.body is None else "POST"
 
 
 @attrs.frozen
@@ -37,6 +60,12 @@ class Head:
     request_id: str | None
     retry_after: float | None
     location: str | None
+    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+
+    @property
+    def should_retry(self) -> bool | None:
+        """The server's own word, if it gave one. A gateway that has retried says no."""
+        return {"true": True, "false": False}.get(self.headers.get("x-should-retry", "").lower())
 
 
 class Decoder(Protocol[T]):
@@ -83,6 +112,7 @@ def read_head(status: int, headers: Mapping[str, str], call: Call) -> Head:
         request_id and call.redact(request_id)[:200],
         _retry_after(headers) if status >= 300 else None,
         headers.get("Redirect-Location"),
+        headers,
     )
 
 

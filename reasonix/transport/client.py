@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import os
@@ -11,88 +10,92 @@ import time
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..errors import ConfigError, ReasonixError
+from ..errors import ConfigError, ReasonixError, StreamInterruptedError
+from .attempt import Attempt
+from .call import Call, Decoder
+from .exchange import Exchange
 from .policy import Retry, Timeouts
 from .retry import back_off, next_wait, out_of_time, take_turn
+from .sessions import Sessions
 from .terms import terms_of
 
 if TYPE_CHECKING:
     import requests
 
-    from .call import Call, Decoder
+    from .trace import Trace
 
 T = TypeVar("T")
+R = TypeVar("R")
 
-# Held while requests is imported. A child forked in the middle of that could never import it.
-_importing = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_importing.acquire,
-        after_in_parent=_importing.release,
-        after_in_child=_importing.release,
-    )
-
-
-@functools.cache
-def _network() -> tuple[Any, Callable[[str], requests.Session]]:
-    """Import requests at the first request. By then a preloaded gevent worker has patched ssl."""
-    with _importing:
-        from .exchange import Exchange
-        from .session import new_session
-    return Exchange, new_session
+#: Returns what to send and what reads the answer, anew for each try.
+Prepare = Callable[[], tuple[Call, Decoder[T]]]
 
 
 class Client:
     """Safe to share between threads, to fork and to pickle."""
 
-    def __init__(self, retry: Retry, timeouts: Timeouts, session: requests.Session | None) -> None:
+    def __init__(
+        self,
+        retry: Retry,
+        timeouts: Timeouts,
+        session: requests.Session | None,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
         if not isinstance(retry, Retry) or not isinstance(timeouts, Timeouts):
             raise ConfigError("retry takes a reasonix.Retry, and timeouts a reasonix.Timeouts")
         if session is not None and not hasattr(session, "mount"):
             raise ConfigError(f"session must be a requests.Session, not {type(session).__name__}")
         self.retry = retry
         self.timeouts = timeouts
-        self._given = session
-        # By process. A child keeps its parent's entry untouched: a dead thread may hold its locks.
-        self._sessions: dict[int, requests.Session] = {}
+        self._sessions = Sessions(session)
+        self._trace: Trace | None = None
+        if trace is not None:
+            from . import trace as tracing
+
+            self._trace = tracing.Trace(trace)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self.retry, self.timeouts, self._given)
+        return Client, (self.retry, self.timeouts, self._sessions.given), {"_trace": self._trace}
 
-    def open(
-        self, prepare: Callable[[], tuple[Call, Decoder[T]]], cancel: threading.Event
-    ) -> Generator[T, None, None]:
-        """Send what `prepare` returns, anew for each try, until a response head is accepted."""
-        new_exchange, new_session = _network()
+    def open(self, prepare: Prepare[T], cancel: threading.Event) -> Generator[T, None, None]:
+        """Send what `prepare` returns until a response head is accepted, and return its items."""
+        return self._retrying(prepare, cancel, lambda items: items)
+
+    def fetch(self, prepare: Prepare[T], cancel: threading.Event) -> list[T]:
+        """Return all the items. Nobody has seen any, so a body that is cut is asked for again."""
+        return self._retrying(prepare, cancel, list)
+
+    def close(self) -> None:
+        """Close this process's idle connections. Live streams go on."""
+        self._sessions.close()
+
+    def _retrying(
+        self,
+        prepare: Prepare[T],
+        cancel: threading.Event,
+        read: Callable[[Generator[T, None, None]], R],
+    ) -> R:
         deadline = time.monotonic() + (self.timeouts.total or math.inf)
         pace = terms_of(cancel).pace
-        for attempt in itertools.count(1):  # pragma: no branch
+        for number in itertools.count(1):  # pragma: no branch
             call, decoder = prepare()
-            pid = os.getpid()
-            session = self._given or self._sessions.get(pid)
-            session = session or self._sessions.setdefault(pid, new_session(call.url))
-            exchange = new_exchange(call, decoder, self.timeouts, cancel, deadline)
-            items: Generator[T, None, None] = exchange.items(session, self._given is None)
+            attempt = Attempt(call, decoder, self.timeouts)
+            items = Exchange(attempt, self._sessions, self._trace, cancel, deadline).items()
             try:
                 next(items)
+                result = read(items)
                 break
             except ReasonixError as error:
-                passing = error is exchange.passing_failure
-                seconds = next_wait(self.retry, attempt, error) if passing else None
-                if passing and pace is not None and not pace.failed(error, seconds):
+                cut = isinstance(error, StreamInterruptedError)
+                if not (error is attempt.passing_failure or (cut and call.repeatable)):
                     raise
-                if seconds is None:
+                seconds = next_wait(self.retry, number, error)
+                if (pace is not None and not pace.failed(error, seconds)) or seconds is None:
                     raise
-                back_off(call.name, self.retry, attempt, error, seconds, cancel, deadline)
+                back_off(call.name, self.retry, number, error, seconds, cancel, deadline)
             if pace is not None:
                 pace.wait(cancel)
             take_turn(call.name, cancel)
             if time.monotonic() > deadline:
                 raise out_of_time(call.name)
-        return items
-
-    def close(self) -> None:
-        """Close this process's idle connections. Live streams go on."""
-        session = self._sessions.pop(os.getpid(), None)
-        if session is not None:
-            session.close()
+        return result

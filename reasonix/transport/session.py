@@ -6,6 +6,7 @@ import errno
 import functools
 import http.client
 import http.cookiejar
+import os
 import re
 import socket
 import ssl
@@ -16,7 +17,7 @@ import urllib3
 
 from ..errors import ConfigError, ConnectError, ReasonixError
 from .address import is_loopback, shown
-from .connection import Adapter
+from .sessions import Sessions
 
 if TYPE_CHECKING:
     from .call import Call
@@ -30,8 +31,21 @@ _TIMEOUTS = (socket.timeout, TimeoutError, requests.Timeout, urllib3.exceptions.
 _EARLY_ENDS = (EOFError, http.client.IncompleteRead, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 
 
-def new_session(url: str) -> requests.Session:
+def pick(sessions: Sessions, url: str) -> tuple[requests.Session, bool]:
+    """Return the session for a call, and whether it is ours."""
+    if sessions.given is not None:
+        return sessions.given, False
+    # A recorder such as vcrpy swaps urllib3's connection classes, which ours would bypass.
+    if not urllib3.HTTPConnectionPool.ConnectionCls.__module__.startswith("urllib3."):
+        return requests.Session(), False
+    pid, known = os.getpid(), sessions.by_process
+    return known.get(pid) or known.setdefault(pid, _new_session(url)), True
+
+
+def _new_session(url: str) -> requests.Session:
     """Return a session of our own, with the environment's settings for `url` read once."""
+    from .connection import Adapter  # Not sooner: it must extend urllib3's real classes.
+
     session = requests.Session()
     settings = session.merge_environment_settings(url, _no_proxy(url), None, None, None)
     session.proxies, session.verify = settings["proxies"], settings["verify"]
@@ -46,10 +60,7 @@ def new_session(url: str) -> requests.Session:
 def send(
     session: requests.Session, call: Call, timeouts: Timeouts, ours: bool
 ) -> requests.Response:
-    method, headers = (
-        "GET" if call.body is None else "POST",
-        {"Accept-Encoding": "identity", **call.headers},
-    )
+    method, headers = call.method, {"Accept-Encoding": "identity", **call.headers}
     hooks = {"response": [_hide_redirect, *session.hooks["response"]]}
     timeout = (min(timeouts.connect or _NEVER, _NEVER), min(timeouts.idle or _NEVER, _NEVER))
     options: dict[str, Any] = {"timeout": timeout, "allow_redirects": False, "stream": True}
@@ -88,7 +99,10 @@ def explain(error: Exception, call: Call) -> tuple[ReasonixError, bool]:
     advice, again = _diagnose(chain, said)
     proxy = " through the proxy" if isinstance(error, requests.exceptions.ProxyError) else ""
     kind = ConfigError if isinstance(error, ValueError) else ConnectError
-    return kind(f"cannot reach {call.name} at {shown(call.url)}{proxy} ({said}).{advice}"), again
+    failure = kind(f"cannot reach {call.name} at {shown(call.url)}{proxy} ({said}).{advice}")
+    if code := _shortage(chain):
+        failure.__cause__ = OSError(code, os.strerror(code))
+    return failure, again
 
 
 def reason_of(error: Exception) -> str:
@@ -110,9 +124,14 @@ def _diagnose(chain: list[BaseException], said: str) -> tuple[str, bool]:
         return "", True
     if _has(chain, (ssl.SSLError, requests.exceptions.SSLError, http.client.HTTPException)):
         return " Check http:// against https://, and the port.", False
-    if getattr(chain[-1], "errno", None) in (errno.EMFILE, errno.ENFILE):
+    if _shortage(chain):
         return " Raise the limit on open files: a stream takes two.", False
     return "", isinstance(chain[0], requests.ConnectionError)
+
+
+def _shortage(chain: list[BaseException]) -> int | None:
+    code = getattr(chain[-1], "errno", None)
+    return code if code in (errno.EMFILE, errno.ENFILE) else None
 
 
 def _chain(error: BaseException) -> list[BaseException]:

@@ -11,7 +11,7 @@ import requests
 
 import reasonix
 from reasonix.testing import ScriptedServer, cut, hang, pause, raw
-from reasonix.transport import exchange
+from reasonix.transport import exchange, reader
 from reasonix.transport.handoff import CAPACITY, Handoff
 
 from ..observe import PATIENCE, Seen, eventually, our_threads
@@ -138,20 +138,20 @@ def test_keep_alives_do_not_prolong_the_wait_for(server, monkeypatch, last):
         while True:
             yield from (raw(b": keep-alive\n\n"), pause(0.01))
 
-    monkeypatch.setattr(exchange, "USAGE_GRACE", 0.05)
+    monkeypatch.setattr(reader, "USAGE_GRACE", 0.05)
     server.play(script)
     assert server.connect().complete("hi").text == "hello"
     assert server.disconnected.wait(PATIENCE)
 
 
 def test_a_deadline_after_the_end_mark_is_no_error(server, monkeypatch):
-    monkeypatch.setattr(exchange, "USAGE_GRACE", 999)
+    monkeypatch.setattr(reader, "USAGE_GRACE", 999)
     server.play([raw(HELLO), hang()])
     assert server.connect(timeouts=reasonix.Timeouts(total=2)).complete("hi").text == "hello"
 
 
 def test_an_error_body_is_bounded_in_size_and_time(raw_server, monkeypatch):
-    monkeypatch.setattr(exchange, "ERROR_BODY_GRACE", 0.05)
+    monkeypatch.setattr(reader, "ERROR_BODY_GRACE", 0.05)
     for text in (b"short", b"long" * 50_000):
         server = raw_server(answers(b"HTTP/1.1 400 No\r\n\r\n" + text, hang=True))
         with pytest.raises(reasonix.APIError) as caught:

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reasonix.transport.body import dechunk, inflate
-from reasonix.transport.framing import sse
+from reasonix.transport.framing import NotAnAnswer, sse
 
 from ..sockets import chunk
 
@@ -47,7 +47,7 @@ def test_events_are_those_of_sseclient_however_they_arrive(blocks, newline, bom,
 @given(noise, cuts)
 def test_noise_gives_the_same_result_in_any_pieces(data, places):
     def outcome(pieces):
-        with contextlib.suppress(sse.NotAnAnswer):
+        with contextlib.suppress(NotAnAnswer):
             return parse(*pieces)
 
     assert outcome(split(data, places)) == outcome([data])
@@ -74,12 +74,12 @@ def test_errors_outside_the_format_are_seen_in_order():
     ids=["whole", "endless", "bare"],
 )
 def test_an_event_has_a_size_limit(pieces):
-    with pytest.raises(sse.NotAnAnswer, match="limit"):
+    with pytest.raises(NotAnAnswer, match="limit"):
         parse(*pieces, parser=sse.Parser(max_event=100))
 
 
 def test_an_event_has_a_line_limit():
-    with pytest.raises(sse.NotAnAnswer, match="lines"):
+    with pytest.raises(NotAnAnswer, match="lines"):
         parse(b"data: x\n" * 2001 + b"\n")
 
 
@@ -107,5 +107,5 @@ def test_an_endless_size_line_is_refused():
 
 @given(st.binary())
 def test_noise_is_not_gzip(data):
-    with pytest.raises(sse.NotAnAnswer):
+    with pytest.raises(NotAnAnswer):
         list(inflate(iter([b"\x1f\x8b\x07\xff" + data])))

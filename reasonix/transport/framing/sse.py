@@ -11,18 +11,11 @@ import json
 
 import sseclient
 
-MAX_EVENT = 16 * 2**20
+from . import BARE, MAX_EVENT, Event, NotAnAnswer
+
 MAX_LINES = 2000
 
-#: The name and the data. JSON that came outside any event has the name BARE.
-Event = tuple[str, str]
-BARE = ""
-
 _FIELDS = ("data:", "event:", "id:", "retry:", "error:", ":")
-
-
-class NotAnAnswer(Exception):
-    """The body is something else, or over a limit. The exchange adds whose body it is."""
 
 
 class Parser:
