@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import decimal
 from decimal import Decimal
-from typing import Optional, Union
+from typing import Any, Optional, Union
 
 import attrs
 
@@ -50,9 +50,13 @@ class Price:
     output: Decimal = attrs.field(converter=_required)
     cached: Optional[Decimal] = attrs.field(default=None, converter=_optional, kw_only=True)
     cache_write: Optional[Decimal] = attrs.field(default=None, converter=_optional, kw_only=True)
+    # The catalog's prices know more than four rates. `dumps` keeps only those.
+    _schedule: Any = attrs.field(default=None, init=False, eq=False, repr=False)
 
     def _cost(self, usage: Usage, billed: Billed) -> Decimal | None:
-        """Return what one turn costs. The catalog's prices know more than four rates."""
+        if self._schedule is not None:
+            cost: Decimal | None = self._schedule.cost(usage, billed)
+            return cost
         fresh = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
         rates = (self.input, self.output, self.cached, self.cache_write)
         counts = (fresh, usage.output_tokens, usage.cached_tokens, usage.cache_write_tokens)
@@ -76,6 +80,13 @@ class Billed:
     input_audio_tokens: int = 0
     output_audio_tokens: int = 0
     output_image_tokens: int = 0
+
+
+def scheduled(price: Price, schedule: object) -> Price:
+    """Return a copy of `price` that leaves the cost of a turn to the catalog's `schedule`."""
+    copy = attrs.evolve(price)
+    object.__setattr__(copy, "_schedule", schedule)
+    return copy
 
 
 def priced(usage: Usage, price: Price | None, billed: Billed = Billed()) -> Usage:

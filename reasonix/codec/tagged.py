@@ -112,7 +112,7 @@ def _ours(annotation: Any) -> bool:
 
 
 def _write_fields(value: Any) -> dict[str, Any]:
-    pairs = ((field, getattr(value, field.name)) for field in attrs.fields(type(value)))
+    pairs = ((f, getattr(value, f.name)) for f in attrs.fields(type(value)) if f.init)
     return {
         field.name: as_base64(value) if type(item) is bytes else unstructure(item)
         for field, item in pairs

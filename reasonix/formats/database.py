@@ -6,6 +6,7 @@ import contextlib
 import os
 import sqlite3
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ConfigError
@@ -25,10 +26,13 @@ class Format(NamedTuple):
     migrations: Sequence[Sequence[str]] = ()
 
 
-def open(path: str, format: Format, *, exclusive: bool = False) -> sqlite3.Connection:
+def open(
+    path: str, format: Format, *, exclusive: bool = False, one_file: bool = False
+) -> sqlite3.Connection:
     """Return a connection that commits each statement. Its user guards it with a lock.
 
     An `exclusive` one keeps every other connection out, and syncs each commit to the disk.
+    With `one_file` there is no write-ahead log beside it, so it can be copied and read as it is.
     """
     # Only if it is new: closing any descriptor of a file drops this process's locks on it.
     with contextlib.suppress(FileExistsError):
@@ -41,12 +45,29 @@ def open(path: str, format: Format, *, exclusive: bool = False) -> sqlite3.Conne
         db.execute("BEGIN EXCLUSIVE")
         _check_or_create(db, path, format)
         db.execute("COMMIT")
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute(f"PRAGMA synchronous = {'FULL' if exclusive else 'NORMAL'}")
+        if not one_file:
+            db.execute("PRAGMA journal_mode = WAL")
+            db.execute(f"PRAGMA synchronous = {'FULL' if exclusive else 'NORMAL'}")
     except BaseException:
         db.close()
         raise
     return db
+
+
+def open_to_read(path: str, format: Format) -> sqlite3.Connection:
+    """Return a connection that changes nothing. A file that is not there reads as an empty one."""
+    address = f"{Path(path).absolute().as_uri()}?mode=ro" if _has_content(path) else ":memory:"
+    db = sqlite3.connect(address, timeout=BUSY_TIMEOUT, isolation_level=None, uri=True)
+    try:
+        _check_or_create(db, path, format)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _has_content(path: str) -> bool:
+    return os.path.exists(path) and os.path.getsize(path) > 0
 
 
 def _check_or_create(db: sqlite3.Connection, path: str, format: Format) -> None:

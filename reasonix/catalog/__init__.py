@@ -1,0 +1,15 @@
+"""What we know of each model: its prices and limits, and what it takes. Nothing is fetched."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .entries import Entry
+
+
+def lookup(vendor: str, model: str) -> Entry | None:
+    """Return what the catalog has on a model at its vendor's own service. It loads the table."""
+    from .entries import find
+
+    return find(vendor, model)

@@ -1,0 +1,1 @@
+"""What otel.py is made of: spans, their attributes, and metrics."""

@@ -1,0 +1,147 @@
+"""The listener that makes spans.
+
+A generator's span is current only while the generator runs, never across a ``yield``: else it would
+leak into the caller's code, and could not be ended from another thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, TypeVar
+
+from opentelemetry import context, metrics, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from ..chunks import Done, Finished
+from ..errors import ApprovalPending, ReasonixError
+from ..version import __version__
+from . import attributes
+from .meters import Meters
+
+T = TypeVar("T")
+
+_CLIENT_KINDS = ("chat", "embeddings")
+# Not the global propagator: baggage is the application's own, and may be private.
+_PROPAGATOR = TraceContextTextMapPropagator()
+
+
+class Spans:
+    def __init__(
+        self, tracers: trace.TracerProvider | None, meters: metrics.MeterProvider | None
+    ) -> None:
+        self._tracer = trace.get_tracer("reasonix", __version__, tracers)
+        self._meters = Meters(metrics.get_meter("reasonix", __version__, meters))
+
+    def stream(
+        self, kind: str, chunks: Generator[T, None, None], facts: Mapping[str, Any]
+    ) -> Generator[T, None, None]:
+        return self._watched(kind, chunks, facts, context.get_current())
+
+    def call(self, kind: str, work: Callable[[], T], facts: Mapping[str, Any]) -> T:
+        operation = _Operation(self._tracer, self._meters, kind, facts, context.get_current())
+        try:
+            result = operation.run(work)
+        except BaseException as error:
+            operation.end(None, error)
+            raise
+        operation.end(result, None)
+        return result
+
+    def event(self, name: str, facts: Mapping[str, Any]) -> None:
+        trace.get_current_span().add_event(f"reasonix.{name}", attributes.of_event(facts))
+
+    def headers(self) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        _PROPAGATOR.inject(headers)
+        return headers
+
+    @contextlib.contextmanager
+    def continuing(self, headers: Any) -> Iterator[None]:
+        carried = {name: headers.get(name) for name in _PROPAGATOR.fields if headers.get(name)}
+        token = context.attach(_PROPAGATOR.extract(carried))
+        try:
+            yield
+        finally:
+            context.detach(token)
+
+    def _watched(
+        self,
+        kind: str,
+        chunks: Generator[T, None, None],
+        facts: Mapping[str, Any],
+        parent: context.Context,
+    ) -> Generator[T, None, None]:
+        operation = _Operation(self._tracer, self._meters, kind, facts, parent)
+        last = Finished if kind == "run" else Done
+        step: Callable[[], T] = chunks.__next__
+        try:
+            while True:
+                chunk, step = operation.run(step), chunks.__next__
+                if chunk is not None:
+                    operation.note_chunk()
+                if isinstance(chunk, last):  # Callers often stop here, and leave us open.
+                    operation.end(chunk, None)
+                try:
+                    yield chunk
+                except ReasonixError as error:  # Thrown in, to learn what the turn has cost.
+                    step = functools.partial(chunks.throw, error)
+        except (StopIteration, GeneratorExit):
+            pass
+        except BaseException as error:
+            operation.end(None, error)
+            raise
+        finally:
+            operation.run(chunks.close)
+            operation.end(None, None)
+
+
+class _Operation:
+    """One span, and the measurements that are made when it ends."""
+
+    def __init__(
+        self,
+        tracer: trace.Tracer,
+        meters: Meters,
+        kind: str,
+        facts: Mapping[str, Any],
+        parent: context.Context,
+    ) -> None:
+        self._meters = meters
+        self._kind = kind
+        self._start = time.monotonic()
+        self._first_chunk: float | None = None
+        self._ended = False
+        name, self._known = attributes.at_start(kind, facts)
+        side = trace.SpanKind.CLIENT if kind in _CLIENT_KINDS else trace.SpanKind.INTERNAL
+        self._span = tracer.start_span(name, parent, side, self._known)
+        self._context = trace.set_span_in_context(self._span, parent)
+
+    def run(self, work: Callable[[], T]) -> T:
+        token = context.attach(self._context)
+        try:
+            return work()
+        finally:
+            context.detach(token)
+
+    def note_chunk(self) -> None:
+        if self._first_chunk is None:
+            self._first_chunk = time.monotonic() - self._start
+
+    def end(self, outcome: object, error: BaseException | None) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        found = attributes.at_end(outcome, error)
+        if isinstance(error, ApprovalPending):  # A pause is no failure.
+            found["reasonix.paused"] = bool(found.pop("error.type"))
+        if "error.type" in found:  # With no description: an error's message may quote the prompt.
+            self._span.set_status(trace.StatusCode.ERROR)
+        if self._kind == "chat" and self._first_chunk is not None:
+            found["gen_ai.response.time_to_first_chunk"] = self._first_chunk
+        self._span.set_attributes(found)
+        self._span.end()
+        if self._kind in _CLIENT_KINDS:
+            self._meters.record({**self._known, **found}, time.monotonic() - self._start)
