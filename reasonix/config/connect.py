@@ -1,23 +1,23 @@
-"""From ``vendor/model`` to a provider."""
+"""From ``vendor/model``, or an alias, to a provider."""
 
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import attrs
+
 from ..checks import suggest
 from ..errors import ConfigError, UnknownModelError
-from ..providers.endpoint import Endpoint, EnvKey, KeySource
-from ..providers.http import HTTPProvider
+from ..prices import Price
+from ..providers.auth import KeySource
 from ..providers.provider import Provider
-from ..transport.client import Client
 from ..transport.policy import Retry, Timeouts
-from ..wires import WIRES
-from ..wires.wire import Target
-from . import file, urls
-from .presets import BROKER, PRESETS, Preset
+from . import file
+from .clouds import VENDORS
+from .options import Options, Trace
+from .options_applied import SOME_VENDORS, provider_for, takes
 
 if TYPE_CHECKING:
     import requests
@@ -32,48 +32,87 @@ def connect(
     headers: Mapping[str, str] | None = None,
     retry: Retry = Retry(),  # noqa: B008
     timeouts: Timeouts = Timeouts(),  # noqa: B008
+    bearer: KeySource = None,
+    region: str | None = None,
+    project: str | None = None,
+    price: Price | None = None,
+    context_window: int | None = None,
+    trace: Trace = None,
+    reconnect: float | None = None,
 ) -> Provider:
     """Return a provider for ``"vendor/model"``, or for an alias from the config file.
 
     Nothing is sent yet. ``api_key`` is a string, or a function that is asked before each request.
     Without it the key comes from the vendor's variable, but never for a ``base_url`` given here.
+    ``bearer`` takes its place, and is sent as ``Authorization: Bearer`` to any vendor.
     The adapters, proxies and certificates of ``session`` apply; it is neither changed nor closed.
+
+    ``region`` is for Bedrock and Vertex, and ``project`` for Vertex. ``price`` and
+    ``context_window`` replace the catalog's. ``trace`` is a file that each attempt is appended to;
+    ``False`` overrules ``REASONIX_TRACE`` and the config file. ``reconnect`` is how many seconds a
+    broker holds a stream whose link has dropped.
     """
-    config = file.load()
-    vendor, model = _split(ref, config)
-    own = config.endpoints.get(vendor) or file.OwnEndpoint(PRESETS[vendor], None)
-    preset = own.preset
-    if api_key is None and base_url is None and preset.key_variables:
-        api_key = EnvKey(*preset.key_variables, required=preset.needs_key)
-    typed = _configured_url(vendor, own) if base_url is None else base_url
-    client = Client(retry, timeouts, session)
-    name = f"{vendor}/{model}"
-    # What the config file holds is as private as the environment.
-    headers = {**(preset.headers if base_url is None else {}), **(headers or {})}
-
-    if preset.wire == BROKER:
-        from ..providers.remote import RemoteProvider
-
-        base, query = urls.normalise(typed, preset.url, "v1")
-        return RemoteProvider(
-            model, Endpoint(name, base, query, api_key, "Authorization", headers), client
-        )
-
-    wire = WIRES[preset.wire]
-    base, query = urls.normalise(typed, preset.url, wire.version)
-    at_home = urls.host_of(base) == urls.host_of(preset.url)
-    quirks = preset.quirks if at_home else preset.elsewhere or preset.quirks
-    key_header = quirks.key_header or wire.key_header
-    endpoint = Endpoint(name, base, query, api_key, key_header, {**wire.headers, **headers})
-    return HTTPProvider(preset.wire, Target(vendor, model, quirks), endpoint, client)
+    options = Options(
+        base_url=base_url,
+        api_key=api_key,
+        bearer=bearer,
+        session=session,
+        headers=headers,
+        retry=retry,
+        timeouts=timeouts,
+        region=region,
+        project=project,
+        price=price,
+        context_window=context_window,
+        trace=trace,
+        reconnect=reconnect,
+    )
+    return resolve(ref, options, file.load(), os.environ)
 
 
-def _split(ref: str, config: file.Config) -> tuple[str, str]:
+def resolve(
+    ref: str, options: Options, config: file.Config, environ: Mapping[str, str]
+) -> Provider:
+    """Do as `connect` does, with this config and these variables in place of the user's."""
     if not isinstance(ref, str):
         raise ConfigError(f"a model is named by a string, not {type(ref).__name__}")
     ref = ref.strip()
-    vendor, _, model = config.aliases.get(ref.lower(), ref).partition("/")
-    vendor, known = vendor.lower(), {**PRESETS, **config.endpoints}
+    members = [_split(member, config) for member in config.members(ref)]
+    pool = config.pool(ref)
+    if pool is None:
+        return provider_for(*members[0], options, config, environ)
+
+    from ..routing.pool import Pool
+
+    names = [name for name, _ in members]
+    shares = _shares(ref, names, options, config)
+    providers = [
+        provider_for(*each, share, config, environ) for each, share in zip(members, shares)
+    ]
+    return Pool(providers, **pool.settings)
+
+
+def _shares(ref: str, names: list[str], options: Options, config: file.Config) -> list[Options]:
+    """Return what each member of a pool gets of `options`."""
+    if len(set(names)) > 1 and options.base_url is None:
+        for secret in ("api_key", "bearer", "headers"):
+            if getattr(options, secret):
+                raise ConfigError(
+                    f"{ref} is a pool of several vendors, and {secret} would go to them all. "
+                    "Give each its own in the config file."
+                )
+    vendors = [config.endpoint(name).vendor for name in names]
+    # An option that no member takes stays, so that the first one reports it.
+    taken = [name for name in SOME_VENDORS if any(takes(vendor, name) for vendor in vendors)]
+    return [
+        attrs.evolve(options, **dict.fromkeys(name for name in taken if not takes(vendor, name)))
+        for vendor in vendors
+    ]
+
+
+def _split(ref: str, config: file.Config) -> tuple[str, str]:
+    vendor, _, model = ref.partition("/")
+    vendor, known = vendor.lower(), {**VENDORS, **config.endpoints}
     if vendor in known and model:
         return vendor, model
     if vendor in known:
@@ -82,22 +121,8 @@ def _split(ref: str, config: file.Config) -> tuple[str, str]:
         )
     if model:
         raise UnknownModelError(f"there is no vendor {vendor!r}. {suggest(vendor, known)}")
-    aliases = f" Or did you mean an alias? {suggest(ref, config.aliases)}" if config.aliases else ""
+    names = [*config.aliases, *config.pools]
+    aliases = f" Or did you mean an alias? {suggest(ref, names)}" if names else ""
     raise UnknownModelError(
-        f"{ref!r} names no vendor: write vendor/model, as in openai/gpt-5.{aliases}"
+        f"{ref!r} names no vendor: write vendor/model, as in openai/gpt-6-luna.{aliases}"
     )
-
-
-def _configured_url(vendor: str, own: file.OwnEndpoint) -> str:
-    preset: Preset = own.preset
-    variable = re.sub(r"\W", "_", vendor).upper() + "_BASE_URL"
-    candidates = [
-        os.environ.get(variable),
-        own.base_url,
-        *map(os.environ.get, preset.url_variables),
-        preset.url if urls.host_of(preset.url) else None,
-    ]
-    url = next((url for url in candidates if url and url.strip()), None)
-    if url is None:
-        raise ConfigError(f"{vendor} has no fixed address: set {variable}, or pass base_url")
-    return url

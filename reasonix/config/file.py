@@ -1,43 +1,103 @@
-"""The TOML config file: own endpoints, aliases, a default model and the broker's models."""
+"""The TOML config file: endpoints, aliases, models' prices, and what the commands start."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from ..checks import suggest
+from ..checks import check_number, suggest
 from ..errors import ConfigError
 from ..formats import textfile
-from . import urls
-from .presets import PRESETS, Preset
+from ..prices import Price
+from . import clouds, urls
+from .clouds import CLOUD_PRESETS, VENDORS
+from .options import Options
+from .presets import BROKER, Preset
 
-VERSION = 1
+VERSIONS = ("1", "2")
 #: What a variable's name looks like. A long run of letters and digits is a key, typed by mistake.
 VARIABLE = r"(?!.*[A-Za-z0-9]{24})[A-Za-z_][A-Za-z0-9_]*"
 
+_NUMBER = (int, float)
+_AMOUNT = (int, float, str)
 _TOP = {"version": object, "default": str, "aliases": dict, "endpoints": dict, "broker": dict}
-_ENDPOINT = {"vendor": str, "base_url": str, "key_env": str, "headers": dict}
+_TOP |= {"models": dict, "mcp": dict}
+_MODEL = {"price": dict, "context_window": int}
+_OPTIONS = {**_MODEL, "region": str, "project": str, "trace": str, "reconnect": _NUMBER}
+_ENDPOINT = {"vendor": str, "base_url": str, "key_env": str, "bearer_env": str, "headers": dict}
+_PRICE = dict.fromkeys(("input", "output", "cached", "cache_write"), _AMOUNT)
+_POOL = {"models": list, "balance": bool, "cooldown": _NUMBER, "hedge": _NUMBER}
 _BROKER = {"models": list}
-_KINDS = {str: "a string", dict: "a table", list: "a list"}
+_MCP = {"command": list, "url": str, "env": dict, "headers": dict, "key_env": str}
+_KINDS = {str: "a string", dict: "a table", list: "a list", bool: "true or false"}
+_KINDS |= {int: "a whole number"}
 
 
 @attrs.frozen
 class OwnEndpoint:
+    """A preset, as the file has changed it. `vendor` is the preset's own name."""
+
+    vendor: str
     preset: Preset
-    base_url: str | None = attrs.field(repr=False)
+    base_url: str | None = attrs.field(default=None, repr=False)
+    #: The file has a key_env for it.
+    names_key: bool = False
+    bearer_variable: str | None = None
+    defaults: Options = attrs.Factory(Options)
 
 
 @attrs.frozen
+class PoolAlias:
+    models: tuple[str, ...]
+    #: Keywords for `Pool`.
+    settings: Mapping[str, Any]
+
+
+@attrs.frozen(kw_only=True)
+class McpServer:
+    """Has a `command` and its `env`, or a `url`, its `headers` and the variable of a bearer."""
+
+    command: tuple[str, ...] = attrs.field(default=(), converter=tuple, repr=False)
+    url: str | None = attrs.field(default=None, repr=False)
+    env: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    key_env: str | None = None
+    timeout: float = 60.0
+
+
+@attrs.frozen(kw_only=True)
 class Config:
+    """All names are in lower case, but for the model's in a key of `models`."""
+
     default: str | None = None
     aliases: dict[str, str] = attrs.Factory(dict)
+    pools: dict[str, PoolAlias] = attrs.Factory(dict)
     endpoints: dict[str, OwnEndpoint] = attrs.Factory(dict)
+    models: dict[str, Options] = attrs.Factory(dict)
     broker_models: tuple[str, ...] = ()
+    mcp: dict[str, McpServer] = attrs.Factory(dict)
+
+    def endpoint(self, name: str) -> OwnEndpoint:
+        return self.endpoints.get(name) or OwnEndpoint(name, VENDORS[name])
+
+    def pool(self, ref: str) -> PoolAlias | None:
+        return self.pools.get(self.aliases.get(ref.lower(), ref).lower())
+
+    def members(self, ref: str) -> list[str]:
+        """Return what `ref` stands for: a pool's models, an alias's one, or else itself."""
+        pool = self.pool(ref)
+        if pool is None:
+            return [self.aliases.get(ref.lower(), ref)]
+        return [
+            name if "/" in name else self.aliases.get(name.lower(), name) for name in pool.models
+        ]
 
 
 def user_folder(variable: str, fallback: str) -> Path:
@@ -64,68 +124,153 @@ def load() -> Config:
 
     text = textfile.read(path).replace("\xa0", " ")  # As web pages have their spaces.
     try:
-        return _config(tomllib.loads(text))
+        return _config(tomllib.loads(text), path.parent)
     except (ValueError, RecursionError) as error:
         why = str(error)
     raise ConfigError(f"{path}: {why}")
 
 
-def _config(data: dict[str, Any]) -> Config:
-    version = data.get("version", VERSION)
-    if str(version) != str(VERSION):
-        raise ValueError(f"version is {version!r:.20}, and this release reads version {VERSION}")
+def _config(data: dict[str, Any], folder: Path) -> Config:
+    version = str(data.get("version", 1))
+    if version not in VERSIONS:
+        raise ValueError(f"version is {version:.20}, and this release reads versions 1 and 2")
     top = _table(data, "", _TOP)
-    aliases = _strings(top.get("aliases", {}), "aliases")
-    models = _table(top.get("broker", {}), "broker.", _BROKER).get("models", [])
-    _strings(dict(enumerate(models)), "broker.models")
-    return Config(
-        top.get("default"),
-        {name.lower(): ref for name, ref in aliases.items()},
-        {name.lower(): _endpoint(name, table) for name, table in top.get("endpoints", {}).items()},
-        tuple(models),
+    served = _table(top.get("broker", {}), "broker.", _BROKER).get("models", [])
+    aliases = {name.lower(): value for name, value in top.get("aliases", {}).items()}
+    config = Config(
+        default=top.get("default"),
+        aliases={name: ref for name, ref in aliases.items() if isinstance(ref, str)},
+        pools={name: _pool(name, ref) for name, ref in aliases.items() if not isinstance(ref, str)},
+        endpoints={
+            name.lower(): _endpoint(name, table, version, folder)
+            for name, table in top.get("endpoints", {}).items()
+        },
+        broker_models=_words(served, "broker.models"),
+        mcp={name.lower(): _mcp(name, table) for name, table in top.get("mcp", {}).items()},
     )
+    for name in config.pools:
+        if inner := [ref for ref in config.members(name) if "/" not in ref and config.pool(ref)]:
+            raise ValueError(f"aliases.{name}: {inner[0]} is a pool too. List its models instead.")
+    for ref, table in top.get("models", {}).items():
+        vendor, _, model = ref.strip().partition("/")
+        if not model or vendor.lower() not in {**VENDORS, **config.endpoints}:
+            raise ValueError(
+                f'models.{ref} must name a vendor and a model: [models."vendor/model"]'
+            )
+        where = f'models."{ref}"'
+        options = _options(_table(table, f"{where}.", _MODEL), where, folder)
+        config.models[f"{vendor.lower()}/{model}"] = options
+    return config
 
 
-def _endpoint(name: str, data: Any) -> OwnEndpoint:
-    where = f"endpoints.{name}"
+def _pool(name: str, data: Any) -> PoolAlias:
+    where = f"aliases.{name}"
+    if not isinstance(data, (list, dict)):
+        raise ValueError(f"{where} must be a string, or a list of them")
+    table = _table(data, f"{where}.", _POOL) if isinstance(data, dict) else {"models": data}
+    models = tuple(ref.strip() for ref in _words(table.pop("models", []), where))
+    if not models:
+        raise ValueError(f"{where} needs at least one model")
+    return PoolAlias(models, table)
+
+
+def _endpoint(name: str, data: Any, version: str, folder: Path) -> OwnEndpoint:
+    where, own_name = f"endpoints.{name}", name.lower()
     if not isinstance(data, dict) or "/" in name:
         raise ValueError(f"{where} must be a table, with no slash in its name")
-    table = _table(data, f"{where}.", _ENDPOINT)
-    known = name.lower() in PRESETS
+    table = _table(data, f"{where}.", _ENDPOINT | _OPTIONS)
+    known = own_name in VENDORS
+    if version == "1" and own_name in CLOUD_PRESETS and "base_url" in table:
+        known = "region" in table or "project" in table  # Version 1 had no preset of that name.
     vendor = table.get("vendor", name if known else "openai").lower()
-    if vendor not in PRESETS:
+    if vendor not in VENDORS:
         raise ValueError(
-            f"{where}.vendor: there is no vendor {vendor!r}. {suggest(vendor, PRESETS)}"
+            f"{where}.vendor: there is no vendor {vendor!r}. {suggest(vendor, VENDORS)}"
         )
     if not (known or "vendor" in table or "base_url" in table):
         raise ValueError(f"{where} needs a base_url or a vendor")
-    try:
+    for option in ("region", "project", "reconnect"):
+        fits = vendor == BROKER if option == "reconnect" else clouds.takes(vendor, option)
+        if option in table and not fits:
+            raise ValueError(f"{where}.{option}: the vendor {vendor} has none")
+    if "key_env" in table and "bearer_env" in table:
+        raise ValueError(f"{where} takes key_env or bearer_env, not both")
+    with _within(f"{where}.base_url"):
         urls.split(table.get("base_url", "localhost"))
-    except ConfigError as error:
-        raise ValueError(f"{where}.base_url: {error}") from None
     headers = _strings(table.get("headers", {}), f"{where}.headers")
-    preset = attrs.evolve(PRESETS[vendor], headers=headers)
+    preset = attrs.evolve(VENDORS[vendor], headers=headers)
     if "key_env" in table:
-        if not re.fullmatch(VARIABLE, table["key_env"]):
-            raise ValueError(f"{where}.key_env must be the name of a variable, not the key itself")
         preset = attrs.evolve(preset, key_variables=(table["key_env"],), needs_key=True)
-    elif "base_url" in table and vendor != name.lower():  # The vendor's key is not for this host.
+    elif "base_url" in table and vendor != own_name:  # The vendor's key is not for this host.
         preset = attrs.evolve(preset, key_variables=())
-    return OwnEndpoint(preset, table.get("base_url"))
+    return OwnEndpoint(
+        vendor,
+        preset,
+        table.get("base_url"),
+        "key_env" in table,
+        table.get("bearer_env"),
+        _options(table, where, folder),
+    )
 
 
-def _table(data: dict[str, Any], where: str, kinds: dict[str, Any]) -> dict[str, Any]:
+def _options(table: dict[str, Any], where: str, folder: Path) -> Options:
+    values = {name: table[name] for name in _OPTIONS if name in table}
+    if values.get("trace"):
+        values["trace"] = folder.absolute() / os.path.expanduser(values["trace"])
+    rates = _table(values.get("price", {}), f"{where}.price.", _PRICE)
+    if "price" in values and not {"input", "output"} <= rates.keys():
+        raise ValueError(f"{where}.price needs input and output, in dollars for a million tokens")
+    with _within(where):
+        return Options(**{**values, "price": Price(**rates) if rates else None})
+
+
+def _mcp(name: str, data: Any) -> McpServer:
+    where = f"mcp.{name}"
+    table = _table(data, f"{where}.", {**_MCP, "timeout": _NUMBER})
+    if bool(table.get("command")) == bool(table.get("url")):
+        raise ValueError(f"{where} needs either a command or a url")
+    needs, others = (
+        ("url", ["headers", "key_env"]) if table.get("command") else ("command", ["env"])
+    )
+    if misplaced := [field for field in others if field in table]:
+        raise ValueError(f"{where}.{misplaced[0]} is for a server with a {needs}")
+    _words(table.get("command", []), f"{where}.command")
+    for field in ("env", "headers"):
+        _strings(table.get(field, {}), f"{where}.{field}")
+    with _within(where):
+        check_number("timeout", table.get("timeout", 1), zero=False)
+    return McpServer(**table)
+
+
+@contextlib.contextmanager
+def _within(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _table(data: Any, where: str, kinds: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise ValueError(f"{where.rstrip('.')} must be a table")
     table = {}
     for typed, value in data.items():
         name = typed.lower().replace("-", "_")
-        if name in ("key", "api_key", "token"):
-            raise ValueError(f"{where}{typed}: keys stay out of this file. Set key_env instead.")
+        if name in ("key", "api_key", "token", "bearer"):
+            instead = "bearer_env" if name == "bearer" and "bearer_env" in kinds else "key_env"
+            raise ValueError(f"{where}{typed}: keys stay out of this file. Set {instead} instead.")
         if name not in kinds:
             raise ValueError(f"{where}{typed} is not a field. {suggest(name, kinds)}")
         if not isinstance(value, kinds[name]):
-            raise ValueError(f"{where}{typed} must be {_KINDS[kinds[name]]}")
+            raise ValueError(f"{where}{typed} must be {_KINDS.get(kinds[name], 'a number')}")
         table[name] = value.strip() if isinstance(value, str) else value
+        if name.endswith("_env") and not re.fullmatch(VARIABLE, table[name]):
+            raise ValueError(f"{where}{name} must be the name of a variable, not the key itself")
     return table
+
+
+def _words(values: list[Any], where: str) -> tuple[str, ...]:
+    return tuple(_strings(dict(enumerate(values)), where).values())
 
 
 def _strings(table: dict[Any, Any], where: str) -> dict[str, str]:

@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from ..config.connect import connect
+from ..config.connect import resolve
+from ..config.file import Config
+from ..config.options import Options
 from ..providers.provider import Provider
 from ..transport.handle import reset_on_close
 from ..transport.policy import Retry
@@ -70,9 +72,18 @@ class ScriptedServer(Script[ReceivedRequest]):
         self.connections = 0
 
     def connect(self, vendor: str = "openai", **options: Any) -> Provider:
-        """Return a real provider for this server, which retries without waiting."""
-        options = {"api_key": "scripted-key", "retry": Retry(delay=0), **options}
-        self._providers.append(connect(f"{vendor}/{MODEL}", base_url=self.url, **options))
+        """Return a real provider for this server, which retries without waiting.
+
+        ``vendor`` may name a model too, as in ``"vertex/claude-sonnet-5-5"``. The options are those
+        of `reasonix.connect`. Neither the config file nor the environment has a say.
+        """
+        ref = vendor if "/" in vendor else f"{vendor}/{MODEL}"
+        usual: dict[str, Any] = {"base_url": self.url, "retry": Retry(delay=0)}
+        if "bearer" not in options:
+            usual["api_key"] = "scripted-key"
+        if ref.lower().startswith("vertex/"):
+            usual |= {"project": "scripted", "region": "global"}
+        self._providers.append(resolve(ref, Options(**usual | options), Config(), {}))
         return self._providers[-1]
 
     def close(self) -> None:

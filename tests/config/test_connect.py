@@ -130,7 +130,7 @@ def test_a_callable_key_is_asked_before_each_request(server):
         ("anthropic/m", {}, ConfigError, "set ANTHROPIC_API_KEY"),
         ("antropic/m", {}, UnknownModelError, "Did you mean 'anthropic'"),
         ("zzz/m", {}, UnknownModelError, "Choose from: openai,"),
-        ("gpt-5", {}, UnknownModelError, "vendor/model"),
+        ("gpt-6-luna", {}, UnknownModelError, "vendor/model"),
         ("openai/", {}, UnknownModelError, "name a model"),
         (None, {}, ConfigError, "string"),
         ("azure/m", {"api_key": "k"}, ConfigError, "AZURE_BASE_URL"),
@@ -212,7 +212,7 @@ def test_the_file_is_found_in_the_users_folder_and_never_in_the_working_one(tmp_
     "text, said",
     [
         ("default = ", "Invalid value"),
-        ("version = 2", "version is 2"),
+        ("version = 3", "version is 3"),
         ("defualt = 'a'", "defualt is not a field. Did you mean 'default'"),
         ("default = 1", "default must be a string"),
         ("aliases.a = 1", "aliases.a must be a string"),

@@ -8,7 +8,9 @@ URL = "https://model.test/v1/models"
 
 
 def models(vendor="openai"):
-    return reasonix.connect(f"{vendor}/m", base_url="model.test/v1", api_key="key").models()
+    return reasonix.connect(
+        f"{vendor}/m", base_url="model.test/v1", api_key="key", retry=reasonix.Retry(delay=0)
+    ).models()
 
 
 @responses.activate
@@ -50,7 +52,8 @@ def test_a_server_may_have_no_models(vendor, page):
         ({"json": {"data": [{"id": "a"}], "has_more": True}}, reasonix.ProtocolError),
         ({"json": {"data": [{"id": 1}]}}, reasonix.ProtocolError),
         ({"json": {"hello": "world"}}, reasonix.ProtocolError),
-        ({"body": '{"data": [{"id"'}, reasonix.ProtocolError),
+        ({"body": '{"data": [{"id"'}, reasonix.StreamInterruptedError),
+        ({"body": "<html>"}, reasonix.ProtocolError),
         ({"json": {"error": "no such route"}}, reasonix.APIError),
         ({"status": 401}, reasonix.AuthError),
     ],

@@ -1,0 +1,133 @@
+"""Bedrock, Vertex and Azure: their addresses, and when their own credentials may be used."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple, NoReturn
+
+from ..errors import ConfigError
+from ..providers.auth import Auth
+from ..wires import WIRES
+from ..wires.wire import Wire
+from . import urls
+from .options import Options, check_place
+from .presets import PRESETS, Preset
+
+CLOUD_PRESETS = {
+    "bedrock": Preset("bedrock", "", ("AWS_BEARER_TOKEN_BEDROCK",)),
+    "vertex": Preset("gemini", "", ("VERTEX_API_KEY",)),
+    "voyage": Preset("chat", "https://api.voyageai.com/v1", ("VOYAGE_API_KEY",)),
+}
+VENDORS = {**PRESETS, **CLOUD_PRESETS}
+
+# Anyone can own a name under amazonaws.com or googleapis.com, so these are exact.
+_AWS_HOST = re.compile(
+    r"(?:vpce-[a-z0-9-]+\.)?bedrock-runtime(?:-fips)?\.([a-z]+(?:-[a-z]+)+-\d+)"
+    r"\.(?:(?:vpce\.)?amazonaws\.com(?:\.cn)?|api\.aws)"
+).fullmatch
+_GOOGLE_HOST = re.compile(
+    r"(?:(?:[a-z]+-[a-z]+\d+-)?aiplatform|aiplatform\.[a-z]+\.rep)\.googleapis\.com"
+).fullmatch
+_AZURE_HOST = re.compile(
+    r"[a-z0-9-]+\.(openai|services\.ai|cognitiveservices|api\.cognitive)"
+    r"\.(?:azure|microsoft)\.(com|us|cn)"
+).fullmatch
+_HOSTS = {"bedrock": _AWS_HOST, "vertex": _GOOGLE_HOST, "azure": _AZURE_HOST}
+_VARIABLES = {
+    ("bedrock", "region"): ("AWS_REGION", "AWS_DEFAULT_REGION"),
+    ("vertex", "region"): ("GOOGLE_CLOUD_LOCATION", "CLOUD_ML_REGION"),
+    ("vertex", "project"): ("GOOGLE_CLOUD_PROJECT", "ANTHROPIC_VERTEX_PROJECT_ID"),
+}
+
+
+class Address(NamedTuple):
+    wire: Wire
+    base_url: str
+    query: str
+
+
+def takes(vendor: str, option: str) -> bool:
+    """Tell whether `vendor` has a "region" or a "project"."""
+    return (vendor, option) in _VARIABLES
+
+
+def is_own(vendor: str, base_url: str) -> bool:
+    """Tell whether `base_url` is the own address of the cloud `vendor`."""
+    known = _HOSTS.get(vendor)
+    return bool(known and base_url.startswith("https://") and known(urls.host_of(base_url)))
+
+
+def bedrock(typed: str | None, options: Options, environ: Mapping[str, str]) -> Address:
+    from ..wires.bedrock import WIRE
+
+    if typed is None:
+        region = _place("bedrock", "region", options, environ)
+        if region is None:
+            from ..providers.cloud_auth import profile_region
+
+            region = profile_region() or _missing("bedrock", "region")
+        region = check_place("region", region).lower()
+        typed = f"https://bedrock-runtime.{region}.amazonaws.com"
+        typed += ".cn" if region.startswith("cn-") else ""
+    scheme, host, path, query = urls.split(typed)
+    return Address(WIRE, f"{scheme}://{host}{path.rstrip('/')}", query)
+
+
+def vertex(
+    model: str, typed: str | None, options: Options, environ: Mapping[str, str], keyed: bool
+) -> Address:
+    wire, publisher = WIRES["gemini"], "google"
+    if model.lower().startswith("claude-"):
+        from ..wires.vertex import CLAUDE
+
+        wire, publisher = CLAUDE, "anthropic"
+    # An express key belongs to no project or region, and reaches Gemini alone.
+    if keyed and publisher == "google" and not (options.project or options.region):
+        region, parent = "global", ""
+    else:
+        project = _place("vertex", "project", options, environ) or _missing("vertex", "project")
+        region = _place("vertex", "region", options, environ) or _missing("vertex", "region")
+        region = region.lower()
+        parent = f"/projects/{project}/locations/{region}"
+    scheme, host, path, query = urls.split(_vertex_host(region) if typed is None else typed)
+    path = path.rstrip("/")
+    if not re.search(r"/v\d\w*$", path):
+        path += "/v1"
+    return Address(wire, f"{scheme}://{host}{path}{parent}/publishers/{publisher}", query)
+
+
+def own_auth(vendor: str, base_url: str, patience: float, otherwise: str) -> Auth:
+    """Return the cloud's credentials for its own `base_url`. They are sought at the first call."""
+    from ..providers import cloud_auth
+
+    host = urls.host_of(base_url)
+    if vendor == "bedrock" and (found := _AWS_HOST(host)):
+        cloud_auth.require("aws", vendor, otherwise)
+        return cloud_auth.AwsAuth(found[1], patience)
+    if vendor == "azure" and (found := _AZURE_HOST(host)):
+        cloud_auth.require("azure", vendor, otherwise)
+        service = "ai" if found[1] == "services.ai" else "cognitiveservices"
+        return cloud_auth.EntraAuth(f"https://{service}.azure.{found[2]}/.default", patience)
+    cloud_auth.require("gcp", vendor, otherwise)
+    return cloud_auth.GoogleAuth(patience)
+
+
+def _vertex_host(region: str) -> str:
+    if region in ("us", "eu"):
+        return f"aiplatform.{region}.rep.googleapis.com"
+    prefix = "" if region == "global" else f"{region}-"
+    return f"{prefix}aiplatform.googleapis.com"
+
+
+def _place(vendor: str, option: str, options: Options, environ: Mapping[str, str]) -> str | None:
+    candidates = [getattr(options, option), *map(environ.get, _VARIABLES[vendor, option])]
+    value = next((value.strip() for value in candidates if value and value.strip()), None)
+    return value and check_place(option, value)
+
+
+def _missing(vendor: str, option: str) -> NoReturn:
+    raise ConfigError(
+        f"{vendor} needs a {option}: pass {option} (--{option} on the command line), "
+        f"or set {_VARIABLES[vendor, option][0]}"
+    )
