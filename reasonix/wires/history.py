@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Union
 import attrs
 
 from ..attachments import File, Image
-from ..errors import ConfigError
 from ..formats import jsontext, textfile
 from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, parts_of
+from .state import layout_of
 
 if TYPE_CHECKING:
     from .wire import Json, Target
@@ -115,18 +115,6 @@ def arrange(message: Message, target: Target) -> Iterator[tuple[str | AnyCall | 
     for rest in (text[at:], *calls):
         if rest:
             yield rest, {}
-
-
-def layout_of(message: Message) -> list[Json]:
-    layout = (message.state or {}).get("layout", [])
-    if isinstance(layout, list) and all(
-        isinstance(slot, dict)
-        and isinstance(slot.get("with", {}), dict)
-        and isinstance(slot.get("text", 0), int)
-        for slot in layout
-    ):
-        return layout
-    raise ConfigError("a message's state is damaged. Leave it as reasonix made it, or set it None.")
 
 
 def split_system(messages: Sequence[Message], target: Target) -> tuple[list[str], list[Message]]:

@@ -90,6 +90,7 @@ def _openai_models(page: Any) -> tuple[list[Any], Mapping[str, str]]:
 
 @attrs.frozen(kw_only=True)
 class Wire:
+    name: str
     #: The path below the base URL; ``{model}`` is filled in.
     path: str
     build: Callable[[Request, Target], Json]
@@ -101,7 +102,9 @@ class Wire:
     #: Where this wire keeps the sampling fields that chat completions has at the top.
     sampling: Mapping[str, tuple[str, str]] = attrs.Factory(dict)
     #: From a page of the model list, its names and the query for the next page.
-    models: Callable[[Any], tuple[list[Any], Mapping[str, str]]] = _openai_models
+    models: Callable[[Any], tuple[list[Any], Mapping[str, str]]] | None = _openai_models
+    #: What cuts the answer into events, if not SSE: a framing of the transport's.
+    framing: Callable[[int], Any] | None = None
     #: From a refusal that names an optional field of ours, the quirks that avoid it.
     amend: Callable[[APIError, Quirks], Quirks] = _no_amendment
 

@@ -15,6 +15,7 @@ def _models(page: Any) -> tuple[list[Any], dict[str, str]]:
 
 
 WIRE = Wire(
+    name="messages",
     path="/messages",
     build=build,
     events=MessagesEvents,

@@ -23,12 +23,9 @@ _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"ty
 def build(request: Request, target: Target) -> Json:
     history.refuse_openai_fields(request.messages, target, detail=False)
     texts, rest = history.split_system(request.messages, target)
-    enforced = None
-    if request.schema is not None:
-        if not re.search(_BEFORE_4_5, target.model):
-            enforced = schemas.for_anthropic(request.schema)
-        if enforced is None:
-            texts.append(schemas.instruction(request.schema))
+    enforced = enforced_schema(request, target)
+    if request.schema is not None and enforced is None:
+        texts.append(schemas.instruction(request.schema))
     system = list(_blocks(texts))
     tools = [
         present(
@@ -42,7 +39,7 @@ def build(request: Request, target: Target) -> Json:
     messages = _messages(rest, target)
     _mark_cache(system or tools)
     _mark_cache(messages[-1]["content"])
-    max_tokens, thinking, level = _thinking(request, target)
+    max_tokens, thinks, level = thinking(request, target)
     choice = request.tool_choice
     return present(
         model=target.model,
@@ -50,7 +47,7 @@ def build(request: Request, target: Target) -> Json:
         max_tokens=max_tokens,
         temperature=request.temperature,
         stop_sequences=list(request.stop),
-        thinking=thinking,
+        thinking=thinks,
         output_config=present(
             effort=level, format=enforced and {"type": "json_schema", "schema": enforced}
         ),
@@ -61,7 +58,19 @@ def build(request: Request, target: Target) -> Json:
     )
 
 
-def _thinking(request: Request, target: Target) -> tuple[int, Json | None, str | None]:
+def enforced_schema(request: Request, target: Target) -> Json | None:
+    """Return the answer's schema as Claude can enforce it, or None if it must be an instruction."""
+    if request.schema is None or re.search(_BEFORE_4_5, target.model):
+        return None
+    return schemas.for_anthropic(request.schema)
+
+
+def tool_schemas(request: Request, target: Target) -> list[tuple[Json, bool]]:
+    """Return each tool's schema as Claude takes it, and whether Claude is to enforce it."""
+    return [(tool.parameters, tool.strict) for tool in request.tools]
+
+
+def thinking(request: Request, target: Target) -> tuple[int, Json | None, str | None]:
     """Return max_tokens, the thinking field and the effort level."""
     effort, model = request.effort, target.model
     usual = next((size for mark, size in _MAX_TOKENS.items() if re.search(mark, model)), None)

@@ -5,6 +5,7 @@ from .events import ChatEvents
 from .request import amend, build
 
 WIRE = Wire(
+    name="chat",
     path="/chat/completions",
     build=build,
     events=ChatEvents,

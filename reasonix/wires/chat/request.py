@@ -13,6 +13,7 @@ from ...errors import APIError
 from ...messages import Message, Part, Tool, calls_of, parts_of
 from ...request import TOOL_MODES, Request
 from .. import history, schemas
+from ..state import layout_of
 from ..wire import BUDGETS, Json, Quirks, Target, present
 
 
@@ -137,7 +138,7 @@ def _part(part: Part, target: Target) -> Json:
 
 def _assistant(message: Message, ids: history.CallIds, target: Target) -> Json:
     state, quirks = message.state or {}, target.quirks
-    kept = {str(slot.get("call")): slot.get("with", {}) for slot in history.layout_of(message)}
+    kept = {str(slot.get("call")): slot.get("with", {}) for slot in layout_of(message)}
     calls = [
         {
             "id": ids.of_call(call),

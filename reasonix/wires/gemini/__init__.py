@@ -15,6 +15,7 @@ def _models(page: Any) -> tuple[list[Any], dict[str, str]]:
 
 
 WIRE = Wire(
+    name="gemini",
     path="/models/{model}:streamGenerateContent?alt=sse",
     build=build,
     events=GeminiEvents,

@@ -4,4 +4,4 @@ from ..wire import Wire
 from .events import ResponsesEvents
 from .request import amend, build
 
-WIRE = Wire(path="/responses", build=build, events=ResponsesEvents, amend=amend)
+WIRE = Wire(name="responses", path="/responses", build=build, events=ResponsesEvents, amend=amend)
