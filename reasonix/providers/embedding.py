@@ -1,0 +1,170 @@
+"""Embeddings over HTTP: the texts in batches, several requests at once, and the vectors in order.
+
+The caller's thread takes batches from one queue with a few helpers, so a single batch starts no
+thread. The first failure closes the others' sockets, and no helper outlives the call.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import contextvars
+import json
+import re
+import threading
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+import attrs
+
+from ..errors import APIError, ConfigError, ContextOverflowError, ProtocolError, ReasonixError
+from ..prices import dollars
+from ..results import Embeddings, Usage
+from ..transport.cancel import LinkedEvent
+from ..transport.terms import with_terms
+from ..wires import embeddings
+from ..wires.decoder import WRONG_SHAPE
+from . import estimate
+from .documents import Fetched, fetch
+
+if TYPE_CHECKING:
+    from .http import HTTPProvider
+
+AT_ONCE = 4
+#: 2,048 vectors of 4,096 numbers, written out.
+MAX_ANSWER = 256 * 2**20
+
+_SURROGATE = re.compile("[\ud800-\udfff]").search
+
+
+def embed(
+    provider: HTTPProvider,
+    texts: list[str],
+    dimensions: int | None,
+    purpose: str | None,
+    cancel: threading.Event,
+) -> Embeddings:
+    ask = embeddings.Ask([*map(_well_formed, texts)], provider.target.model, dimensions, purpose)
+    return _Job(provider, ask, cancel).run()
+
+
+def _well_formed(text: str) -> str:
+    if text.isascii() or not _SURROGATE(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class _Job:
+    """Its threads share lists and a deque, whose single operations are atomic."""
+
+    def __init__(
+        self, provider: HTTPProvider, ask: embeddings.Ask, cancel: threading.Event
+    ) -> None:
+        self._client, self._endpoint = provider.client, provider.endpoint
+        self._route = embeddings.route_for(provider.service, ask.model)
+        if self._route is embeddings.OLLAMA:
+            root = self._endpoint.base_url.removesuffix("/v1")
+            self._endpoint = attrs.evolve(self._endpoint, base_url=root)
+        model = quote(ask.model.removeprefix("models/"), safe="@")
+        self._path = self._route.path.format(model=model)
+        # What a refusal teaches us changes these two, for the rest of the call.
+        self._ask, self._most = ask, self._route.inputs
+        self._stop = with_terms(LinkedEvent(cancel), relay=None)
+        self._waiting = collections.deque(enumerate(self._route.batches(ask.texts)))
+        self._vectors: list[list[list[float]]] = [[] for _ in self._waiting]
+        self._usages: list[Usage] = []
+        self._failures: list[BaseException] = []
+        self._model = ask.model
+
+    def run(self) -> Embeddings:
+        helpers = []
+        try:
+            with contextlib.suppress(RuntimeError):  # Out of threads: fewer do the same work.
+                for _ in range(min(AT_ONCE, len(self._waiting)) - 1):
+                    run = contextvars.copy_context().run
+                    helper = threading.Thread(
+                        target=run, args=(self._work,), name="reasonix-embed", daemon=True
+                    )
+                    helper.start()
+                    helpers.append(helper)
+            self._work()
+            for helper in helpers:
+                helper.join()
+        finally:
+            self._stop.set()
+        usage = sum(self._usages, Usage())
+        if self._failures:
+            failure = self._failures[0]
+            if isinstance(failure, ReasonixError) and self._usages:
+                failure.usage = usage
+            raise failure
+        return Embeddings([each for batch in self._vectors for each in batch], usage, self._model)
+
+    def _work(self) -> None:
+        while not self._failures:
+            try:
+                index, texts = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._vectors[index] = self._embed(texts)
+            except BaseException as failure:  # noqa: BLE001  (The caller's thread raises it.)
+                self._failures.append(failure)
+                self._stop.set()
+
+    def _embed(self, texts: list[str]) -> list[list[float]]:
+        vectors: list[list[float]] = []
+        while len(vectors) < len(texts):
+            ask = self._ask._replace(texts=texts[len(vectors) :][: self._most])
+            try:
+                vectors += self._read(self._send(ask), ask.texts)
+            except APIError as error:
+                if len(ask.texts) > 1 and embeddings.wants_fewer(error):
+                    self._most = min(self._most, (len(ask.texts) + 1) // 2)
+                elif ask.packed and embeddings.wants_floats(error):
+                    self._ask = self._ask._replace(packed=False)
+                else:
+                    if isinstance(error, ContextOverflowError):
+                        _advise_splitting(error)
+                    raise
+        return vectors
+
+    def _send(self, ask: embeddings.Ask) -> Fetched:
+        body = json.dumps(self._route.body(ask), separators=(",", ":")).encode()
+        return fetch(
+            self._client, self._endpoint, self._path, body, cancel=self._stop, limit=MAX_ANSWER
+        )
+
+    def _read(self, fetched: Fetched, texts: list[str]) -> list[list[float]]:
+        name, value = self._endpoint.name, fetched.value
+        if isinstance(value, dict) and value.get("error"):
+            raise fetched.errors.error(json.dumps(value), request_id=fetched.head.request_id)
+        try:
+            answer = self._route.read(value, fetched.head.headers)
+            vectors = [embeddings.floats(vector) for vector in answer.vectors]
+        except (*WRONG_SHAPE, OverflowError):
+            raise ProtocolError(f"{name} did not send a vector of numbers for each text") from None
+        self._usages.append(_usage(answer.tokens, value.get("usage"), texts))
+        if isinstance(value.get("model"), str) and value["model"]:
+            self._model = value["model"]
+        if len(vectors) != len(texts):
+            raise ProtocolError(f"{name} sent {len(vectors)} vectors for {len(texts)} texts")
+        if answer.truncated:
+            raise ContextOverflowError(f"{name} cut a text that was too long (it says so).")
+        return vectors
+
+
+def _usage(tokens: int, reported: object, texts: list[str]) -> Usage:
+    cost = None
+    if isinstance(reported, dict) and isinstance(reported.get("cost"), (int, float)):
+        with contextlib.suppress(ConfigError, ValueError):
+            cost = dollars(f"{reported['cost']:.15f}".rstrip("0"))
+    count = tokens or sum(map(estimate.text_tokens, texts))
+    return Usage(count, cost=cost, estimated=not tokens)
+
+
+def _advise_splitting(error: ContextOverflowError) -> None:
+    """The usual advice is about a history, and there is none."""
+    said = error.message[: error.message.rfind(").") + 2].replace("the prompt", "a text", 1)
+    error.message = f"{said} Split it into shorter texts."
+    error.args = (error.message,)
