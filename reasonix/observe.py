@@ -1,6 +1,6 @@
 """The logger, and the one hook that sees runs, model calls, tools and their retries.
 
-While nobody listens, each function here only passes its work through. `otel` is a listener.
+While nobody listens, each function here only passes its work through. `otel` has the listener.
 """
 
 from __future__ import annotations

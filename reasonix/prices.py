@@ -13,21 +13,19 @@ from .results import EXACT, Usage
 
 Dollars = Union[Decimal, float, str]
 
-_MOST = 10**12
+_MOST, _LEAST = 10**12, Decimal("1e-20")
 
 
 def dollars(amount: Dollars, name: str = "a price") -> Decimal:
     """Return an amount as it was typed: the float 0.1 is exactly a tenth."""
     try:
         number = Decimal(str(amount).strip())
-        if 0 <= number < _MOST and number == round(number, 15):
-            return abs(number)
+        if 0 <= number < _MOST:
+            rounded = number.quantize(_LEAST, context=EXACT)
+            return (number if number == rounded else rounded).copy_abs()
     except decimal.DecimalException:
         pass
-    raise ConfigError(
-        f"{name} must be a number of US dollars, 0 or more, with up to 15 decimals; "
-        f"not {amount!r:.40}"
-    )
+    raise ConfigError(f"{name} must be a number of US dollars, 0 or more; not {amount!r:.40}")
 
 
 def _required(amount: Dollars) -> Decimal:

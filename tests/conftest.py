@@ -22,6 +22,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("reasonix")
 
 _AMBIENT = r"(?i).*_(API_KEY|BASE_URL|ENDPOINT|PROXY|CA_BUNDLE)$|REASONIX_(?!LIVE)"
+_AMBIENT += (
+    r"|(AWS|GOOGLE|AZURE|CLOUD_ML|ANTHROPIC_VERTEX|OTEL)_|OLLAMA_HOST|OPENAI_(ORG|PROJECT)_ID"
+)
 
 
 @pytest.fixture(autouse=True)

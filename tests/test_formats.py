@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -115,3 +116,13 @@ def test_a_config_file(server, monkeypatch):
     reasonix.connect("fast").complete("hi")
     headers = server.requests[0].headers
     assert (headers["x-api-key"], headers["x-team"]) == ("work-key", "search")
+
+
+def test_pickles_of_version_1_get_the_later_fields_at_their_defaults():
+    reply, request, timeouts, retry, error = pickle.loads(
+        (Path(__file__).parent / "formats" / "values-1.pickle").read_bytes()
+    )
+    assert (reply.usage, reply.usage.cost) == (reasonix.Usage(9, 8, 7, 1, 2), None)
+    assert (reply.provider, reply.citations, error.partial) == (None, (), reply)
+    assert request == reasonix.Request("hi", effort="low")
+    assert (timeouts, retry) == (reasonix.Timeouts(idle=3), reasonix.Retry(attempts=2))

@@ -14,7 +14,7 @@ import reasonix
 ROOT = Path(reasonix.__file__).parent
 LAYERS = [
     "cli", "testing", "broker", "web", "batch", "mcp", "agent", "config", "routing", "providers",
-    "wires", "transport", "catalog", "telemetry", "codec",
+    "wires", "transport", "catalog", "otel", "codec",
 ]  # fmt: skip
 MODULES = [
     path
@@ -63,7 +63,6 @@ def test_imports_point_down():
     }
     for path in MODULES:
         layer = path.relative_to(ROOT).parts[0]
-        layer = "telemetry" if layer == "otel.py" else layer
         above = LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
         out_of_reach = [*(f"reasonix.{name}" for name in above), *banned.get(layer, ())]
         out_of_reach += ["pytest"] if path.name != "plugin.py" else []

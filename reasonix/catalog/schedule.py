@@ -8,8 +8,8 @@ the number of input tokens that a prompt must exceed for it.
 
 from __future__ import annotations
 
+import datetime
 import decimal
-import time
 from decimal import Decimal
 from typing import Any
 
@@ -17,6 +17,10 @@ from ..prices import Billed, Price, scheduled
 from ..results import EXACT, Usage
 
 _CONDITIONS = ("from", "hours", "tier")
+
+
+def now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.timezone.utc)
 
 
 class Schedule:
@@ -60,8 +64,8 @@ class Schedule:
             return tokens + billed.searches * rates.get("searches", Decimal(0)) / 1000
 
     def _rates(self, tier: str | None, prompt: int) -> dict[str, Decimal]:
-        now = time.strftime("%Y-%m-%d %H:%M", time.gmtime(time.time()))
-        holding = [rule for rule in self._rules if _holds(rule, *now.split())]
+        day, hour = f"{now():%Y-%m-%d %H:%M}".split()
+        holding = [rule for rule in self._rules if _holds(rule, day, hour)]
         rates = dict([self._rules[0], *(rule for rule in holding if "tier" not in rule)][-1])
         for rule in reversed(holding):
             if tier is not None and rule.get("tier") == tier:

@@ -7,9 +7,10 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ..errors import ConfigError, ReasonixError
 from ..version import __version__
@@ -29,6 +30,17 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: object) -> None:
         # An abbreviation that works today would break when a flag is added.
         super().__init__(**options, allow_abbrev=False)  # type: ignore[arg-type]
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Each command judges its own leftovers, so that an error points to its own help."""
+        parsed, rest = super().parse_known_args(args, namespace)
+        end = rest.index("--") if "--" in rest else len(rest)
+        flags = [word for word in rest[:end] if re.fullmatch(r"--?[a-zA-Z]\S*", word)]
+        if flags or (rest and not isinstance(getattr(parsed, "prompt", None), list)):
+            self.error(f"unrecognized arguments: {' '.join(flags or rest)}")
+        if rest:  # Words of the prompt that came after a flag.
+            parsed.prompt = [*parsed.prompt, *rest[:end], *rest[end + 1 :]]
+        return parsed, []
 
     def error(self, message: str) -> NoReturn:
         raise ConfigError(f"{message}. See {self.prog} --help.")

@@ -6,62 +6,88 @@ import argparse
 import contextlib
 import json
 import sys
+from typing import Any, TextIO
 
 import attrs
 
 from ..attachments import attach
-from ..chunks import Finished
+from ..chunks import Done, Finished
 from ..errors import ConfigError
 from ..formats import textfile
 from ..messages import Message
-from ..results import Usage
+from ..results import Citation, Result
 from . import options
-from .terminal import Screen, note, note_ending
+from .terminal import Screen, describe_usage, harmless, note, note_ending
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="*", help="the question; piped input is added to it")
+    parser.add_argument("--prompt-file", metavar="FILE", help="a file whose text is added too")
     options.add_model_flags(parser)
     parser.add_argument(
         "--attach", metavar="FILE", action="append", default=[], help="a file or URL; repeatable"
     )
+    parser.add_argument("--search", action="store_true", help="search the web, and list sources")
     options.add_schema_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
-    parser.add_argument("--usage", action="store_true", help="print token counts on stderr")
+    parser.add_argument("--usage", action="store_true", help="print tokens and dollars on stderr")
 
 
 def run(args: argparse.Namespace) -> int:
-    agent, schema = options.agent_from(args), options.schema_from(args)
-    attached = [attach(source) for source in args.attach]
-    piped = (
-        "" if sys.stdin is None or sys.stdin.isatty() else textfile.decode(sys.stdin.buffer.read())
-    )
-    text = "\n\n".join(part for part in (" ".join(args.prompt), piped) if part.strip())
-    if not (text or attached):
-        raise ConfigError("there is nothing to ask: give a prompt, or pipe one in")
-    message = Message("user", [*attached, text] if attached else text)
-    as_it_comes = not args.json and schema is None
+    agent, schema = options.agent_from(args, search=args.search or None), options.schema_from(args)
+    message, as_it_comes = _question(args), not args.json and schema is None
+    citations: list[Citation] = []
     with Screen() as screen, contextlib.closing(agent.stream(message, output=schema)) as chunks:
         while not isinstance(chunk := next(chunks), Finished):
+            if isinstance(chunk, Done):
+                citations += chunk.reply.citations
             if as_it_comes:
                 screen.show(chunk)
     result = chunk.result
     if not as_it_comes:
-        whole = {
-            "text": result.text,
-            "output": result.output,
-            "finish_reason": result.finish_reason,
-        }
-        whole["usage"] = attrs.asdict(result.usage, filter=lambda field, _: bool(field.eq))
-        print(json.dumps(whole if args.json else result.output))
+        print(json.dumps(_as_json(args, result, citations) if args.json else result.output))
         note_ending(result.finish_reason)
+    if args.search and not args.json:
+        _list_sources(citations, sys.stdout if as_it_comes else sys.stderr)
     if args.usage:
-        note(_counts(result.usage) if result.usage_by_model else "the server reported no usage")
+        note(describe_usage(result.usage))
     return 0
 
 
-def _counts(usage: Usage) -> str:
-    return (
-        f"{usage.input_tokens} input tokens ({usage.cached_tokens} cached), "
-        f"{usage.output_tokens} output tokens ({usage.reasoning_tokens} reasoning)"
-    )
+def _question(args: argparse.Namespace) -> Message:
+    attached = [attach(source) for source in args.attach]
+    parts = [" ".join(args.prompt), textfile.read(args.prompt_file) if args.prompt_file else ""]
+    if sys.stdin is not None and not sys.stdin.isatty():
+        parts.append(textfile.decode(sys.stdin.buffer.read()))
+    text = "\n\n".join(part for part in parts if part.strip())
+    if not (text or attached):
+        raise ConfigError("there is nothing to ask: give a prompt, or pipe one in")
+    return Message("user", [*attached, text] if attached else text)
+
+
+def _as_json(
+    args: argparse.Namespace, result: Result[Any], citations: list[Citation]
+) -> dict[str, Any]:
+    """Scripts read this, so a newer field appears only when a flag or the answer calls for it."""
+    usage = attrs.asdict(result.usage)
+    cost, estimated = usage.pop("cost"), usage.pop("estimated")
+    if args.usage:
+        usage["cost"] = None if cost is None else f"{cost:f}"
+    if args.usage or estimated:
+        usage["estimated"] = estimated
+    whole = {"text": result.text, "output": result.output, "finish_reason": result.finish_reason}
+    whole["usage"] = usage
+    if args.search:
+        whole["citations"] = [attrs.asdict(citation) for citation in citations]
+    return whole
+
+
+def _list_sources(citations: list[Citation], file: TextIO) -> None:
+    sources = {each.url or each.title: each for each in citations if each.url or each.title}
+    if not sources:
+        note("the answer cites no source")
+        return
+    print("\nSources:", file=file)
+    for number, source in enumerate(sources.values(), 1):
+        words = f"{source.title or ''} {source.url or ''}".split()
+        print(harmless(f"{number}. {' '.join(words)}"), file=file)

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> int:
         for number, scene in enumerate((_whole, _cut, _cancel, _replay), 1):
             print(f"\n{number}. ", end="")
             scene(server, model)
-    print('\nNext, a real model: reasonix ask -m openai/gpt-5 "Why is the sky blue?"')
+    print('\nNext, a real model: reasonix ask -m openai/gpt-6-luna "Why is the sky blue?"')
     return 0
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..config import file
+from ..config.clouds import VENDORS
 from ..config.connect import connect
-from ..config.presets import PRESETS
 from ..errors import ConfigError, ReasonixError
 from ..formats import jsontext, textfile
-from ..providers.endpoint import EnvKey
+from ..providers.auth import EnvKey
 from ..providers.provider import Provider
 from ..request import EFFORTS
 from ..transport.policy import Retry, Timeouts
@@ -26,9 +26,20 @@ if TYPE_CHECKING:
 Notify = Callable[[int, ReasonixError, float], object]
 
 
-def add_server_flags(parser: argparse.ArgumentParser) -> None:
+def add_server_flags(parser: argparse.ArgumentParser, *, traces: bool = True) -> None:
+    """Without `traces`, neither a flag, nor the environment, nor the config file starts one."""
     parser.add_argument("--base-url", metavar="URL", help="another server than the vendor's own")
     parser.add_argument("--key-env", metavar="NAME", help="the variable that holds the key")
+    parser.add_argument("--bearer-env", metavar="NAME", help="or the one that holds a bearer token")
+    parser.add_argument("--region", help="for bedrock and vertex")
+    parser.add_argument("--project", help="for vertex")
+    parser.add_argument(
+        "--reconnect", metavar="SECONDS", type=float, help="rejoin a broker's stream for this long"
+    )
+    if traces:
+        parser.add_argument("--trace", metavar="FILE", help="append each request and answer to it")
+    else:
+        parser.set_defaults(trace=False)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,15 +63,24 @@ def provider_from(
     notify: Notify | None = None,
     timeouts: Timeouts = Timeouts(),  # noqa: B008
 ) -> Provider:
-    if args.key_env and not re.fullmatch(file.VARIABLE, args.key_env):
-        raise ConfigError("--key-env takes the name of a variable, not the key itself")
     return connect(
         ref or default_model(),
         base_url=args.base_url,
-        api_key=EnvKey(args.key_env) if args.key_env else None,
+        api_key=_from_variable("--key-env", args.key_env),
+        bearer=_from_variable("--bearer-env", args.bearer_env),
+        region=args.region,
+        project=args.project,
+        trace=args.trace,
+        reconnect=args.reconnect,
         retry=Retry(notify=_announce if announce and sys.stderr.isatty() else notify),
         timeouts=timeouts,
     )
+
+
+def _from_variable(flag: str, name: str | None) -> EnvKey | None:
+    if name and not re.fullmatch(file.VARIABLE, name):
+        raise ConfigError(f"{flag} takes the name of a variable, not the key itself")
+    return EnvKey(name) if name else None
 
 
 def agent_from(
@@ -104,7 +124,7 @@ def default_model() -> str:
         return default
     found = {
         variable: vendor
-        for vendor, preset in reversed(PRESETS.items())
+        for vendor, preset in reversed(VENDORS.items())
         for variable in preset.key_variables
         if os.environ.get(variable, "").strip()
     }

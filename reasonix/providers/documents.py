@@ -7,12 +7,10 @@ import threading
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
-import attrs
-
 from ..errors import ProtocolError, StreamInterruptedError
 from ..transport.call import Call, Head, Upload
 from ..transport.client import Client
-from ..transport.framing import MAX_EVENT, Event, Framing
+from ..transport.framing import MAX_EVENT, Event
 from ..transport.framing.document import Document
 from ..transport.framing.lines import Lines
 from ..wires.error_reader import ErrorReader
@@ -46,8 +44,15 @@ def fetch(
     """
 
     def prepare() -> tuple[Call, _Document]:
-        call, errors = _call(endpoint, path, body, headers, Document)
-        call = attrs.evolve(call, method=method or call.method, repeatable=repeatable)
+        call, errors = endpoint.call(
+            path,
+            body,
+            {"Accept": "application/json", **(headers or {})},
+            cancel=cancel,
+            method=method or ("GET" if body is None else "POST"),
+            framing=Document,
+            repeatable=repeatable,
+        )
         return call, _Document(errors, limit)
 
     return client.fetch(prepare, cancel)[0]
@@ -64,23 +69,10 @@ def lines(
     """Return the lines at `path` as they come, each of up to `limit` bytes. A cut body raises."""
 
     def prepare() -> tuple[Call, _Lines]:
-        call, errors = _call(endpoint, path, None, None, Lines)
+        call, errors = endpoint.call(path, None, cancel=cancel, framing=Lines)
         return call, _Lines(errors, limit)
 
     return client.open(prepare, cancel)
-
-
-def _call(
-    endpoint: Endpoint,
-    path: str,
-    body: bytes | Upload | None,
-    headers: Mapping[str, str] | None,
-    framing: Framing,
-) -> tuple[Call, ErrorReader]:
-    call, errors = endpoint.call(path, b"" if isinstance(body, Upload) else body, headers)
-    accept = "application/json" if framing is Document else "*/*"
-    sent = {**call.headers, "Accept": accept, **(headers or {})}
-    return attrs.evolve(call, body=body, headers=sent, framing=framing), errors
 
 
 class _Document(Reading):

@@ -15,7 +15,13 @@ from .framing import Framing, sse
 
 T = TypeVar("T")
 
-_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id", "x-ds-trace-id")
+_REQUEST_ID_HEADERS = (
+    "x-request-id",
+    "request-id",
+    "apim-request-id",
+    "x-ds-trace-id",
+    "x-amzn-requestid",
+)
 
 
 @attrs.frozen

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from . import observe
-from .errors import ConfigError
+from .. import observe
+from ..errors import ConfigError
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -19,7 +19,7 @@ def instrument(
 ) -> None:
     """Report runs, model calls, tools and embeddings, by default to the global providers."""
     try:
-        from .telemetry.spans import Spans
+        from .spans import Spans
     except ImportError:
         raise ConfigError("OpenTelemetry needs a package: pip install opentelemetry-api") from None
     observe.listener = Spans(tracer_provider, meter_provider)

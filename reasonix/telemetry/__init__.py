@@ -1,1 +1,0 @@
-"""What otel.py is made of: spans, their attributes, and metrics."""
