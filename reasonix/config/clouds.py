@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
+import attrs
+
 from ..errors import ConfigError
 from ..providers.auth import Auth
 from ..wires import WIRES
@@ -59,6 +61,7 @@ def is_own(vendor: str, base_url: str) -> bool:
 
 
 def bedrock(typed: str | None, options: Options, environ: Mapping[str, str]) -> Address:
+    from ..transport.framing.aws import Frames
     from ..wires.bedrock import WIRE
 
     if typed is None:
@@ -71,13 +74,14 @@ def bedrock(typed: str | None, options: Options, environ: Mapping[str, str]) -> 
         typed = f"https://bedrock-runtime.{region}.amazonaws.com"
         typed += ".cn" if region.startswith("cn-") else ""
     scheme, host, path, query = urls.split(typed)
-    return Address(WIRE, f"{scheme}://{host}{path.rstrip('/')}", query)
+    wire = attrs.evolve(WIRE, framing=Frames)
+    return Address(wire, f"{scheme}://{host}{path.rstrip('/')}", query)
 
 
 def vertex(
     model: str, typed: str | None, options: Options, environ: Mapping[str, str], keyed: bool
 ) -> Address:
-    wire, publisher = WIRES["gemini"], "google"
+    wire, publisher = attrs.evolve(WIRES["gemini"], models=None), "google"
     if model.lower().startswith("claude-"):
         from ..wires.vertex import CLAUDE
 

@@ -13,6 +13,8 @@ import re
 from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
+import attrs
+
 from ..errors import ConfigError
 from ..providers.auth import Auth, EnvKey, Key
 from ..providers.endpoint import Endpoint
@@ -67,10 +69,16 @@ def provider_for(
     headers = {**wire.headers, **_headers(name, own, options, base, environ)}
     fields = [*headers, *dict(parse_qsl(query))]
     auth = _auth(own, options, quirks.key_header or wire.key_header, base, fields)
-    endpoint = Endpoint(ref, base, query, auth, headers)
-    provider = HTTPProvider(preset.wire, Target(name, model, quirks), endpoint, client)
-    provider.price, provider.context_window = options.price, options.context_window
-    return provider
+    return HTTPProvider(
+        wire,
+        Target(name, model, quirks),
+        Endpoint(ref, base, query, auth, headers),
+        client,
+        price=options.price,
+        context_window=options.context_window,
+        catalog=own.vendor if at_home else None,
+        service=own.vendor,
+    )
 
 
 def _trace(given: Options, options: Options, environ: Mapping[str, str]) -> str | None:
@@ -89,8 +97,12 @@ def _address(
         keyed = options.bearer is None and bool(options.api_key or _has_env_key(own, options))
         return clouds.vertex(model, typed, options, environ, keyed)
     wire = WIRES[own.preset.wire]
+    if own.vendor == "voyage":
+        from ..wires.embeddings import no_chat
+
+        wire = attrs.evolve(wire, build=no_chat, models=None)
     route = wire.path.format(model=model.removeprefix("models/"))
-    return clouds.Address(wire, *urls.normalise(typed, own.preset.url, wire.version, route))
+    return clouds.Address(wire, *urls.normalise(typed or "", own.preset.url, wire.version, route))
 
 
 def _configured_url(name: str, own: OwnEndpoint, environ: Mapping[str, str]) -> str | None:

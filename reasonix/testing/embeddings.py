@@ -7,6 +7,7 @@ and a search over them can be tested.
 from __future__ import annotations
 
 import base64
+import json
 import math
 import re
 import struct
@@ -16,7 +17,9 @@ from typing import Any
 
 from ..providers.estimate import text_tokens
 from ..results import Embeddings, Usage
-from .speakers import MODEL
+from ..wires.decoder import WRONG_SHAPE
+from .speakers import MODEL, Speaker
+from .steps import Step, error_body
 
 DIMENSIONS = 256
 
@@ -37,6 +40,29 @@ def vector(text: str, dimensions: int | None = None) -> list[float]:
 def answer(texts: list[str], dimensions: int | None) -> Embeddings:
     usage = Usage(sum(map(text_tokens, texts)))
     return Embeddings([vector(text, dimensions) for text in texts], usage, MODEL)
+
+
+class Document(Speaker):
+    """Speaks the one JSON document that answers `body`, unless the script has raw bytes."""
+
+    def __init__(self, answer: Callable[[Json], Json], body: bytes) -> None:
+        super().__init__()
+        self._answer = answer
+        self._body = body
+        self._replaced = False
+
+    def speak(self, step: Step) -> bytes:
+        if step.kind == "raw":
+            self._replaced = self._replaced or bool(step.args[0])
+            return bytes(step.args[0])
+        if step.kind == "fail":
+            return json.dumps(error_body(*step.args)).encode()
+        if step.kind != "finish" or self._replaced:
+            return b""
+        try:
+            return json.dumps(self._answer(json.loads(self._body))).encode()
+        except WRONG_SHAPE:
+            return json.dumps(error_body(400, "this is not a request of this route")).encode()
 
 
 def _openai(body: Json) -> Json:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import attrs
 
@@ -22,13 +22,19 @@ from ..config.options import Options
 from ..providers.provider import Provider
 from ..transport.handle import reset_on_close
 from ..transport.policy import Retry
+from .bedrock import Converse
+from .embeddings import DOCUMENTS, Document
 from .speakers import MODEL, SPEAKERS, Speaker
-from .steps import Script, Scripted, Step, error_body
+from .steps import Script, Scripted, Step, error_body, finish, refuse
 
 if TYPE_CHECKING:
     import ssl
 
+T = TypeVar("T")
+
 _TICK = 0.01
+_SPEAKERS = {**SPEAKERS, ":streamRawPredict": SPEAKERS["/messages"], "/converse-stream": Converse}
+_CONTENT_TYPES = {Document: "application/json", Converse: "application/vnd.amazon.eventstream"}
 
 
 @attrs.frozen
@@ -46,7 +52,10 @@ class ReceivedRequest:
 
 
 class ScriptedServer(Script[ReceivedRequest]):
-    """Serves ``replies`` on 127.0.0.1, in whichever of the four wires each request speaks.
+    """Serves ``replies`` on 127.0.0.1, in whichever of the five wires each request speaks.
+
+    A request for embeddings or a token count takes its reply like any other, but only for its
+    pauses, faults and `raw` bytes: the answer follows from the request.
 
     It runs from its creation until `close`, or the end of its ``with`` block. With ``tls``, a
     server-side context, it speaks HTTPS.
@@ -63,7 +72,7 @@ class ScriptedServer(Script[ReceivedRequest]):
 
     def play(self, *replies: Scripted) -> None:
         """Start over with these replies, and forget the requests so far."""
-        super().play(*replies)
+        super().play(*replies or [_unscripted])
         #: Set once a request has arrived.
         self.asked = threading.Event()
         #: Set once a client has left in the middle of a reply.
@@ -97,6 +106,17 @@ class ScriptedServer(Script[ReceivedRequest]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _unscripted(request: ReceivedRequest) -> Step:
+    if _by_path(DOCUMENTS, request.path):
+        return finish()
+    return refuse(400, "no reply is scripted: call play()")
+
+
+def _by_path(table: Mapping[str, T], path: str) -> T | None:
+    path = path.partition("?")[0]
+    return next((value for end, value in table.items() if path.endswith(end)), None)
 
 
 class _Listener(socketserver.ThreadingTCPServer):
@@ -149,7 +169,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             self.close_connection = True
             self._send_json(400, error_body(400, "send a whole body, with its Content-Length"), {})
             return
-        speaker = next((new for end, new in SPEAKERS.items() if path.endswith(end)), None)
+        speaker = self._speaker(body)
         if speaker is None:
             self._send_json(404, error_body(404, f"no wire has the path {path}"), {})
             return
@@ -158,7 +178,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         steps = script._answer(ReceivedRequest(self.path, headers, body))
         script.asked.set()
         try:
-            self._perform(steps, speaker())
+            self._perform(steps, speaker)
         except OSError:
             disconnected.set()
             raise
@@ -166,8 +186,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
+    def _speaker(self, body: bytes) -> Speaker | None:
+        if answer := _by_path(DOCUMENTS, self.path):
+            return Document(answer, body)
+        new = _by_path(_SPEAKERS, self.path)
+        return new() if new else None
+
     def _perform(self, steps: Iterator[Step], speaker: Speaker) -> None:
         self._streaming = False
+        self._type = _CONTENT_TYPES.get(type(speaker), "text/event-stream")
         for step in steps:
             if step.kind in ("pause", "hang"):
                 self._wait(*step.args or [threading.Event()])
@@ -176,6 +203,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self._send_json(status, error_body(status, message), headers)
             elif step.kind == "reset":
                 self._reset()
+            elif step.kind == "cut" and isinstance(speaker, Document):
+                self._write(b"", last=False)  # A document has no end mark but HTTP's.
+                self.close_connection = True
             else:
                 data = b"" if step.kind == "cut" else speaker.speak(step)
                 self._write(data, last=step.kind in ("cut", "fail", "finish"))
@@ -183,9 +213,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _write(self, data: bytes, *, last: bool) -> None:
         if not self._streaming:
             self._streaming = True
-            self._send_head(
-                200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"}
-            )
+            self._send_head(200, {"Content-Type": self._type, "Transfer-Encoding": "chunked"})
         chunk = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
         self.wfile.write(chunk + b"0\r\n\r\n" if last else chunk)
 

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import attrs
 
 from ..errors import APIError, ConfigError
+from ..request import Request
 from .turn import number
-from .wire import Json, present
+from .wire import Json, Target, present
 
 _TASKS = {None: None, "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
 _TOO_MANY = re.compile(
@@ -76,6 +77,11 @@ def route_for(service: str, model: str) -> Route:
         one_content = re.search(r"gemini-embedding-[1-9]|maas", model)
         return _VERTEX_CONTENT if one_content else _VERTEX_PREDICT
     return _ROUTES.get(service, OPENAI)
+
+
+def no_chat(request: Request, target: Target) -> Json:
+    """Stands in for the wire of a vendor that has embeddings alone."""
+    raise ConfigError(f"{target.vendor} only makes embeddings: call embed, or `reasonix embed`")
 
 
 def wants_fewer(error: APIError) -> bool:

@@ -1,0 +1,57 @@
+"""Asking a server how many tokens a request has."""
+
+from __future__ import annotations
+
+import json
+import threading
+
+from ..errors import APIError, ConfigError, ProtocolError
+from ..request import Request
+from ..wires import WIRES, counting
+from .documents import fetch
+from .http import HTTPProvider, Prepared, encode
+
+
+def count(provider: HTTPProvider, request: Request, cancel: threading.Event) -> int | None:
+    """Return the server's count, or None if it has no route for that."""
+    prepared = _countable(provider, request)
+    wire, model = prepared.wire.name, provider.target.model
+    asked = counting.request_for(wire, provider.service, model, prepared.body)
+    if asked is None:
+        return None
+    try:
+        value, head, errors = fetch(
+            provider.client,
+            provider.endpoint,
+            asked.path,
+            encode(asked.body),
+            cancel=cancel,
+            headers=prepared.headers,
+        )
+    except APIError as error:
+        if counting.is_missing(error):
+            return None
+        raise
+    answer = value if isinstance(value, dict) else {}
+    if answer.get("error"):
+        raise errors.error(json.dumps(answer), request_id=head.request_id)
+    tokens = answer.get(asked.field)
+    if type(tokens) is not int or tokens < 0:
+        raise ProtocolError(f"{provider.name} did not send a count of tokens")
+    return tokens
+
+
+def _countable(provider: HTTPProvider, request: Request) -> Prepared:
+    """Chat completions cannot count, but two of its servers can on another wire."""
+    prepared = provider.prepare(request)
+    other = None
+    if prepared.wire.name == "chat" and provider.catalog == "openai":
+        other = WIRES["responses"]
+    elif provider.service == "llamacpp":
+        other = WIRES["messages"]
+    if other is None:
+        return prepared
+    try:
+        return Prepared(other, "", other.body(request, provider.target), {})
+    except ConfigError:  # That wire lacks one of the request's settings.
+        return prepared
