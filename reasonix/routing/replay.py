@@ -5,81 +5,101 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
+from .. import observe
 from ..chunks import Chunk, Done, Restart
-from ..errors import (
-    ConnectError,
-    RateLimitError,
-    ReasonixError,
-    StreamInterruptedError,
-    Unfinished,
-    is_transient,
-)
-from ..observe import log, summary
+from ..errors import APIError, ReasonixError, StreamInterruptedError
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import Reply, Usage
 from ..transport.policy import Retry
 from ..transport.retry import back_off, next_wait, take_turn
+from .fallback import Choice, Fallback
+from .ledger import Ledger
+
+#: The `APIError.code` with which Groq rejects a call that its own model wrote badly.
+BAD_CALL = "tool_use_failed"
 
 
 class Replayer:
-    """Serves the turns of one run, and keeps the account of all their attempts."""
+    """Serves the turns of one run. Every attempt is admitted by `ledger`, and charged to it."""
 
     def __init__(
-        self, providers: Sequence[Provider], retry: Retry, cancel: threading.Event
+        self,
+        providers: Sequence[Provider],
+        retry: Retry,
+        cancel: threading.Event,
+        ledger: Ledger | None = None,
+        *,
+        prefill: bool = False,
     ) -> None:
-        self._providers = list(providers)
+        self._ledger = ledger or Ledger.under(cancel)
+        self._fallback = Fallback(providers, self._ledger.carry(cancel))
         self._retry = retry
-        self._cancel = cancel
-        self.usage_by_model: dict[str, Usage] = {}
+        self._prefill = prefill
+
+    @property
+    def provider(self) -> Provider:
+        """The one that served the last turn, and so is asked first for the next."""
+        return self._fallback.current
+
+    @property
+    def usage_by_model(self) -> dict[str, Usage]:
+        return self._ledger.usage_by_model
 
     @property
     def usage(self) -> Usage:
-        return sum(self.usage_by_model.values(), Usage())
+        return self._ledger.usage
 
     def turn(self, request: Request) -> Generator[Chunk, None, Reply]:
         """Yield the chunks of each attempt, but for `Done`; return the reply that was whole."""
-        untried, failures = len(self._providers) - 1, 0
-        for attempt in itertools.count(1):  # pragma: no branch
-            provider = self._providers[0]
+        self._attempts, self._shown = 0, False
+        with contextlib.closing(self._fallback.choices()) as choices:
+            while True:
+                choice = next(choices)
+                try:
+                    return (yield from self._replayed(choice, request))
+                except ReasonixError as error:
+                    if not choice.give_up(error):
+                        raise
+                    failure = error
+                yield from self._restart(failure)
+
+    def _replayed(self, choice: Choice, request: Request) -> Generator[Chunk, None, Reply]:
+        for failures in itertools.count(1):  # pragma: no branch
+            choice.take_turn()
+            take_turn(choice.provider.name, choice.cancel)
             try:
-                reply = yield from self._attempt(provider, request)
+                reply = yield from self._attempt(choice, request)
                 break
             except ReasonixError as error:
-                partial = error.partial if isinstance(error, Unfinished) else None
-                self._charge(provider, error.usage or (partial.usage if partial else None))
-                cut, failures = isinstance(error, StreamInterruptedError), failures + 1
-                seconds = next_wait(self._retry, failures, error) if cut else None
-                if seconds is None and not (untried and (cut or _is_unavailable(error))):
+                seconds = next_wait(self._retry, failures, error) if _may_pass(error) else None
+                if seconds is None or not choice.failed(error, seconds):
                     raise
                 failure = error
-            if cut:
-                yield Restart(attempt + 1, failure)
-            if seconds is not None:
-                back_off(provider.name, self._retry, failures, failure, seconds, self._cancel)
-            else:
-                # The next one keeps the run: its signatures and its prompt cache are in play now.
-                self._providers.append(self._providers.pop(0))
-                untried, failures = untried - 1, 0
-                successor = self._providers[0].name
-                log.warning("%s failed (%s); trying %s", provider.name, summary(failure), successor)
-        self._charge(provider, reply.usage)
+            yield from self._restart(failure)
+            back_off(choice.provider.name, self._retry, failures, failure, seconds, choice.cancel)
+        choice.completed()
         return reply
 
-    def _attempt(self, provider: Provider, request: Request) -> Generator[Chunk, None, Reply]:
-        take_turn(provider.name, self._cancel)
-        with contextlib.closing(provider.stream(request, cancel=self._cancel)) as chunks:
-            while not isinstance(chunk := next(chunks), Done):
-                yield chunk
+    def _attempt(self, choice: Choice, request: Request) -> Generator[Chunk, None, Reply]:
+        self._attempts += 1
+        with self._ledger.admit(choice.provider, request):
+            chunks = choice.provider.stream(request, cancel=choice.cancel)
+            with contextlib.closing(chunks):
+                while not isinstance(chunk := next(chunks), Done):
+                    self._shown = True
+                    yield chunk
         return chunk.reply
 
-    def _charge(self, provider: Provider, usage: Usage | None) -> None:
-        if usage is not None:
-            so_far = self.usage_by_model.get(provider.name, Usage())
-            self.usage_by_model[provider.name] = so_far + usage
+    def _restart(self, cause: ReasonixError) -> Iterator[Restart]:
+        if self._shown or isinstance(cause, StreamInterruptedError):
+            self._shown = False
+            observe.event("restart", attempt=self._attempts + 1, error=cause)
+            yield Restart(self._attempts + 1, cause)
 
 
-def _is_unavailable(error: ReasonixError) -> bool:
-    return isinstance(error, (ConnectError, RateLimitError)) or is_transient(error)
+def _may_pass(error: ReasonixError) -> bool:
+    bad_call = isinstance(error, APIError) and error.code == BAD_CALL
+    return bad_call or isinstance(error, StreamInterruptedError)

@@ -22,7 +22,7 @@ class Pace(Protocol):
         """Note a failed attempt, to be retried in `seconds` unless None. False forbids that."""
 
     def wait(self, cancel: threading.Event) -> None:
-        """Return when a retry may start, or when `cancel` is set."""
+        """Return when a retry may start, or when `cancel` is set. Or give up, and raise."""
 
 
 class Account(Protocol):
@@ -48,6 +48,8 @@ class Terms:
     pace: Pace | None = None
     account: Account | None = None
     relay: Relay | None = None
+    #: A batch's `routing.pacing.Pacer`, from which each provider gets its `pace`.
+    pacer: object = None
 
 
 _NONE = Terms()
@@ -57,12 +59,18 @@ class _Carrier(threading.Event):
     """Is another event in all but its terms."""
 
     def __init__(self, event: threading.Event, terms: Terms) -> None:
+        self.event: threading.Event = bare(event)
         self.terms = terms
         names = ("is_set", "wait", "set", "clear")
         vars(self).update({name: getattr(event, name) for name in names if hasattr(event, name)})
 
     def __repr__(self) -> str:
         return f"<cancel event: {'set' if self.is_set() else 'unset'}>"
+
+
+def bare(cancel: threading.Event) -> threading.Event:
+    """Return the event that `cancel` stands for."""
+    return cancel.event if isinstance(cancel, _Carrier) else cancel
 
 
 def terms_of(cancel: threading.Event) -> Terms:
