@@ -17,7 +17,7 @@ from ..transport.policy import Retry, Timeouts
 from . import file
 from .clouds import VENDORS
 from .options import Options, Trace
-from .options_applied import SOME_VENDORS, provider_for, takes
+from .vendors import SOME_VENDORS, provider_for, takes
 
 if TYPE_CHECKING:
     import requests
