@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from ..errors import APIError
+from .bedrock.models import own_id
 from .wire import Json
 
 _FIELDS = {
@@ -41,8 +42,7 @@ def request_for(wire: str, service: str, model: str, sent: Json) -> Count | None
         )
         return Count(path, {**body, "model": model}, "input_tokens")
     if wire == "bedrock":
-        own_id = re.sub(r"^[a-z-]+\.(?=[a-z]+\.)", "", model)  # It takes no inference profile.
-        path = f"/model/{quote(own_id, safe='')}/count-tokens"
+        path = f"/model/{quote(own_id(model), safe='')}/count-tokens"  # It takes no profile.
         return Count(path, {"input": {"converse": body}}, "inputTokens")
     model = model.removeprefix("models/")
     if service == "vertex":

@@ -1,0 +1,36 @@
+"""Amazon Bedrock's ConverseStream. Its framing is the transport's, and `connect` joins the two."""
+
+from __future__ import annotations
+
+import re
+
+import attrs
+
+from ...errors import APIError
+from ..wire import Quirks, Wire
+from .events import ConverseEvents
+from .request import build
+
+
+def _amend(error: APIError, quirks: Quirks) -> Quirks:
+    """Which models enforce a schema or take cache points changes too often for a table."""
+    said = error.body or ""
+    if re.search(r"support.{0,40}(outputConfig|structured output)|output_config\.format", said):
+        return attrs.evolve(quirks, json_schema=False)
+    if re.search(r"cachePoint|prompt caching", said):
+        return attrs.evolve(quirks, options=False)
+    return quirks
+
+
+WIRE = Wire(
+    name="bedrock",
+    path="/model/{model}/converse-stream",
+    build=build,
+    events=ConverseEvents,
+    models=None,
+    amend=_amend,
+    sampling={
+        "top_p": ("inferenceConfig", "topP"),
+        "top_k": ("additionalModelRequestFields", "top_k"),
+    },
+)

@@ -1,0 +1,189 @@
+"""The events of a ConverseStream answer. Each is ``{its type: its payload}``."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import json
+from typing import Any
+
+from ...formats import jsontext
+from ..decoder import Failure
+from ..turn import PendingCall, Turn, number, string
+from ..wire import Events, Json, present
+
+_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "tool_use": "tool_calls",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "guardrail_intervened": "content_filter",
+    "content_filtered": "content_filter",
+    "refusal": "content_filter",
+}
+_FAILURES = ("malformed_model_output", "malformed_tool_use")
+#: The status that an exception stands for, if it is not 500.
+_STATUSES = {
+    "validationexception": 400,
+    "accessdeniedexception": 403,
+    "resourcenotfoundexception": 404,
+    "modeltimeoutexception": 408,
+    "throttlingexception": 429,
+    "servicequotaexceededexception": 429,
+    "serviceunavailableexception": 503,
+}
+
+
+class _Kept:
+    """A block that goes back as it came: reasoning, or the work of a tool that Bedrock runs."""
+
+    def __init__(self, block: Json) -> None:
+        self.block = block
+        self.pieces: dict[str, list[Any]] = collections.defaultdict(list)
+
+    def finish(self) -> None:
+        block, pieces = self.block, self.pieces
+        if "toolUse" in block:
+            block["toolUse"]["input"] = jsontext.parse_object("".join(pieces["input"])) or {}
+        elif "toolResult" in block:
+            block["toolResult"]["content"] = pieces["content"]
+        elif pieces["redactedContent"]:
+            data = b"".join(map(base64.b64decode, pieces["redactedContent"]))
+            block["reasoningContent"] = {"redactedContent": base64.b64encode(data).decode()}
+        else:
+            signed = present(signature="".join(pieces["signature"]))
+            block["reasoningContent"] = {
+                "reasoningText": {"text": "".join(pieces["text"]), **signed}
+            }
+
+
+class ConverseEvents(Events):
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        # By a block's index.
+        self._calls: dict[Any, PendingCall] = {}
+        self._kept: dict[Any, _Kept] = {}
+        self._all_kept: list[_Kept] = []
+        self._text_block: Any = None
+
+    def read(self, event: Json) -> None:
+        if "output" in event:
+            self._read_whole(event)
+            return
+        for kind, payload in event.items():
+            if kind == "contentBlockDelta":
+                self._read_delta(payload.get("contentBlockIndex"), payload["delta"])
+            elif kind == "contentBlockStart":
+                self._start(payload.get("contentBlockIndex"), payload.get("start") or {})
+            elif kind == "messageStart" and self.turn.has_output():
+                raise Failure.aborted("restart")  # A gateway has started over.
+            elif kind == "messageStop":
+                self._stop(payload)
+            elif kind == "metadata":
+                self._read_metadata(payload)
+            elif kind.endswith("Exception"):
+                raise _failure(kind, payload)
+            elif kind.lower() == "message":  # An error's body, with a status of 200.
+                raise Failure({"message": string(payload)})
+
+    def flush(self) -> None:
+        for kept in self._all_kept:
+            kept.finish()
+
+    def _start(self, index: Any, start: Json) -> None:
+        self._calls.pop(index, None)
+        self._kept.pop(index, None)
+        use = start.get("toolUse")
+        if use is not None and use.get("type") != "server_tool_use":
+            call = self._calls[index] = self.turn.begin_call(use.get("toolUseId"), use.get("name"))
+            self.turn.announce(call)
+        elif use is not None:
+            self._keep(index, {"toolUse": {**use}})
+        elif "toolResult" in start:
+            self._keep(index, {"toolResult": {**start["toolResult"]}})
+
+    def _read_delta(self, index: Any, delta: Json) -> None:
+        turn = self.turn
+        if "text" in delta:
+            if index != self._text_block:
+                self._text_block = index
+                turn.begin_text()
+            turn.text(delta["text"])
+        elif "toolUse" in delta and index in self._calls:
+            turn.arguments(self._calls[index], delta["toolUse"].get("input"))
+        elif "toolUse" in delta:
+            self._add(self._kept[index], "input", [string(delta["toolUse"].get("input"))])
+        elif "toolResult" in delta:
+            self._add(self._kept[index], "content", delta["toolResult"])
+        elif "reasoningContent" in delta:
+            kept = self._kept.get(index) or self._keep(index, {"reasoningContent": {}})
+            content = delta["reasoningContent"]
+            for field in ("text", "signature", "redactedContent"):
+                self._add(kept, field, [string(content[field])] if content.get(field) else [])
+            turn.reasoning(string(content.get("text")))
+
+    def _keep(self, index: Any, block: Json) -> _Kept:
+        self.turn.keep(block)
+        self._kept[index] = _Kept(block)
+        self._all_kept.append(self._kept[index])
+        return self._kept[index]
+
+    def _add(self, kept: _Kept, field: str, pieces: list[Any]) -> None:
+        for piece in pieces:
+            self.turn.charge(len(json.dumps(piece)))
+            kept.pieces[field].append(piece)
+
+    def _stop(self, payload: Json) -> None:
+        reason = string(payload.get("stopReason"))
+        if reason in _FAILURES:
+            raise Failure.aborted(reason)
+        self.turn.mark(_REASONS.get(reason, "other"))
+
+    def _read_metadata(self, payload: Json) -> None:
+        turn = self.turn
+        if usage := payload.get("usage"):
+            fresh, cached, written = (
+                number(usage.get(name))
+                for name in ("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens")
+            )
+            turn.count(
+                fresh + cached + written,
+                usage.get("outputTokens"),
+                total=0,
+                cached=cached,
+                written=written,
+                reasoning=0,
+            )
+        router = (payload.get("trace") or {}).get("promptRouter") or {}
+        turn.model = string(router.get("invokedModelId")) or None
+        if turn.whole:  # It follows the stop, and is the last event.
+            turn.ended = True
+
+    def _read_whole(self, answer: Json) -> None:
+        """A gateway may answer as Converse does, without streaming."""
+        for index, block in enumerate(answer["output"]["message"]["content"]):
+            self._start(index, block)
+            if "reasoningContent" in block:
+                content = block["reasoningContent"]
+                block = {"reasoningContent": content.get("reasoningText") or content}
+            elif "toolUse" in block:
+                block = {"toolUse": {"input": json.dumps(block["toolUse"].get("input") or {})}}
+            elif "toolResult" in block:
+                block = {"toolResult": block["toolResult"]["content"]}
+            elif "citationsContent" in block:
+                pieces = block["citationsContent"]["content"]
+                block = {"text": "".join(piece["text"] for piece in pieces)}
+            self._read_delta(index, block)
+        self._stop(answer)
+        self._read_metadata(answer)
+
+
+def _failure(kind: str, payload: Json) -> Failure:
+    words = [payload.get(name) for name in ("message", "Message", "originalMessage")]
+    original = payload.get("originalStatusCode")
+    status = _STATUSES.get(kind.lower(), 500)
+    if type(original) is int and original >= 400 and original != 424:  # 424 is "the model failed".
+        status = original
+    said = " ".join(dict.fromkeys(string(word) for word in words if word))
+    return Failure({"message": said or kind, "code": kind, "status": status})
