@@ -21,6 +21,7 @@ from ..results import Embeddings, Reply
 from ..transport.call import Call, Head
 from ..transport.client import Client
 from ..wires import WIRES
+from ..wires.body import body_of
 from ..wires.decoder import WRONG_SHAPE, TurnDecoder
 from ..wires.turn import Turn
 from ..wires.wire import Json, Target, Wire
@@ -152,7 +153,7 @@ class HTTPProvider(Provider):
         wire = self.wire
         path = wire.path.format(model=quote(target.model.removeprefix("models/"), safe="@"))
         with _as_config_error():
-            return Prepared(wire, path, wire.body(request, target), {})
+            return Prepared(wire, path, body_of(wire, request, target), {})
 
     def _send(self, request: Request, target: Target, cancel: threading.Event) -> Iterator[Chunk]:
         wire, path, fields, headers = self._prepare(request, target)

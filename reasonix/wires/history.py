@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Union
+from typing import Any, Union
 
 import attrs
 
@@ -17,9 +17,7 @@ from ..attachments import File, Image
 from ..formats import jsontext, textfile
 from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, parts_of
 from .state import layout_of
-
-if TYPE_CHECKING:
-    from .wire import Json, Target
+from .wire import Json, Target
 
 AnyCall = Union[ToolCall, InvalidToolCall]
 

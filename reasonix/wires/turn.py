@@ -10,7 +10,6 @@ item, each with those fields under ``"with"``. It is stored in `Message.state`, 
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from collections.abc import Callable
@@ -19,9 +18,14 @@ from typing import Any
 from .. import results
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
 from ..formats import jsontext
-from ..messages import InvalidToolCall, Message, ToolCall
+from ..messages import Message
 from ..results import Reply, Usage
 from .arguments import Arguments
+from .calls import PendingCall as PendingCall
+from .calls import judge
+from .prose import Prose
+from .values import number as number
+from .values import string as string
 
 MAX_REPLY = 64 * 2**20
 
@@ -31,38 +35,6 @@ _SLOT_COST = 1024  # So that a flood of empty calls or items meets the limit too
 
 class OverLimit(Exception):
     """The reply is larger than MAX_REPLY."""
-
-
-class _Prose:
-    """Text that arrives in pieces. JSON may split an escaped surrogate pair between two."""
-
-    def __init__(self) -> None:
-        self.buffer = io.StringIO(newline="")
-        self._half = ""
-
-    def add(self, piece: str) -> str:
-        """Add a piece, and return as much of it as is whole characters."""
-        if not piece.isascii() or self._half:
-            piece, self._half = self._half + piece, ""
-            if "\ud800" <= piece[-1] <= "\udbff":
-                piece, self._half = piece[:-1], piece[-1]
-            piece = piece.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        self.buffer.write(piece)
-        return piece
-
-
-class PendingCall:
-    """A call that is still arriving. `id` is the server's until the call is announced."""
-
-    def __init__(self, slot: dict[str, Any]) -> None:
-        self.id = ""
-        self.name = ""
-        self.arguments = Arguments()
-        self.announced = False
-        self.server_id = ""
-        #: The server says that it did not finish this call.
-        self.unfinished = False
-        self.slot = slot
 
 
 class Turn:
@@ -77,7 +49,7 @@ class Turn:
         self.state: dict[str, Any] = {}
         self._vendor = vendor
         self._reason: str | None = None
-        self._text, self._reasoning = _Prose(), _Prose()
+        self._text, self._reasoning = Prose(), Prose()
         self._calls: list[PendingCall] = []
         self._ids: set[str] = set()
         self._layout: list[dict[str, Any]] = []
@@ -116,6 +88,15 @@ class Turn:
         self.withdraw()
         return call
 
+    def attach(self, slot: dict[str, Any], **fields: Any) -> None:
+        """Add to the vendor's own fields of a piece."""
+        self.charge(len(json.dumps(fields)))
+        slot["with"].update(fields)
+
+    def identify(self, call: PendingCall, call_id: str, name: str) -> None:
+        """Give a call the id or name that it lacked when it began."""
+        call.id, call.name = call.id or call_id, name
+
     def announce(self, call: PendingCall) -> None:
         """Settle a call's id and name, and tell the consumer."""
         if not call.announced:
@@ -145,6 +126,15 @@ class Turn:
             if call.announced:
                 self.out.append(ToolCallDelta(call.id, text))
 
+    def restate(self, call: PendingCall, final: Any) -> None:
+        """Take a call's arguments in their final form. The consumer gets what that adds."""
+        so_far = call.arguments.raw
+        if isinstance(final, str) and final.startswith(so_far):
+            final = final[len(so_far) :]
+        elif final:
+            call.arguments = Arguments()
+        self.arguments(call, final)
+
     def count(
         self, prompt: Any, output: Any, *, total: Any, cached: Any, written: Any, reasoning: Any
     ) -> None:
@@ -162,6 +152,11 @@ class Turn:
         if not (self.whole and self._reason in _CUT_SHORT):  # A blander repeat hides no cut.
             self._reason = reason
         self.whole = True
+
+    def end(self, *, whole: bool = False) -> None:
+        """Note the last event. With `whole`, that event is an end mark too."""
+        self.ended = True
+        self.whole = self.whole or whole
 
     def has_output(self) -> bool:
         return bool(self._calls or self._text.buffer.tell() or self._reasoning.buffer.tell())
@@ -181,7 +176,7 @@ class Turn:
         reason = self._reason
         flush()
         self.announce_all()
-        calls, invalid = self._judge_calls(reason)
+        calls, invalid = judge(self._calls, reason)
         if reason in (None, "stop", "tool_calls"):
             reason = "tool_calls" if self._calls else "stop"
         reasoning = self._reasoning.buffer.getvalue()
@@ -194,21 +189,6 @@ class Turn:
             state=self._state(bool(reasoning)),
         )
         self.out += [*calls, Done(Reply(message, reason, self.usage, self.model, self.request_id))]
-
-    def _judge_calls(self, reason: str | None) -> tuple[list[ToolCall], list[InvalidToolCall]]:
-        calls, invalid, seen = [], [], set()
-        for call in self._calls:
-            arguments = call.arguments.parse(finished=reason in ("stop", "tool_calls"))
-            # Some servers open each call with "{}", so before a cut that proves nothing.
-            placeholder = arguments == {} and reason == "length" and call is self._calls[-1]
-            doubtful = placeholder or call.unfinished or reason == "content_filter"
-            identity = (call.server_id or call.id, call.name, json.dumps(arguments))
-            if arguments is None or doubtful or not call.name:
-                invalid.append(InvalidToolCall(call.id, call.name, call.arguments.raw))
-            elif identity not in seen:  # Else the server has restated it.
-                seen.add(identity)
-                calls.append(ToolCall(call.id, call.name, arguments))
-        return calls, invalid
 
     def _slot(self, fields: dict[str, Any], **slot: Any) -> dict[str, Any]:
         self.charge(_SLOT_COST + (len(json.dumps(fields)) if fields else 0))
@@ -225,15 +205,3 @@ class Turn:
         # Parsing it again proves that the codec can store it: no NaN, no deep nesting.
         checked: dict[str, Any] = jsontext.parse(json.dumps({"vendor": self._vendor, **state}))
         return checked
-
-
-def string(value: Any) -> str:
-    """Return a server's id or name as text. Some send a number, or null."""
-    if isinstance(value, (dict, list)):
-        raise TypeError("expected a string")
-    return "" if value is None else str(value)
-
-
-def number(value: Any) -> int:
-    """Return a server's token count, or 0 for anything that cannot be one."""
-    return int(value) if type(value) in (int, float) and 0 <= value < 2**40 else 0

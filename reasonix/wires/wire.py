@@ -9,7 +9,6 @@ import attrs
 
 from ..errors import APIError, ConfigError
 from ..request import Request
-from .history import repair
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -37,7 +36,7 @@ class Quirks:
     #: Where an assistant's reasoning goes back, and whether turns with calls must have it.
     reasoning_field: str | None = None
     reasoning_required: bool = False
-    #: PendingCall ids must be nine letters or digits.
+    #: Call ids must be nine letters or digits.
     short_ids: bool = False
     #: Only the assistant may follow a tool's result.
     assistant_after_tool: bool = False
@@ -71,7 +70,7 @@ class Events:
 
     def done(self) -> None:
         """Note a ``[DONE]``, or the end of a whole JSON answer. Only on one wire is it a mark."""
-        self.turn.ended = True
+        self.turn.end()
 
     def flush(self) -> None:
         """Hand over whatever was held back, now that the turn is whole."""
@@ -107,19 +106,6 @@ class Wire:
     framing: Callable[[int], Any] | None = None
     #: From a refusal that names an optional field of ours, the quirks that avoid it.
     amend: Callable[[APIError, Quirks], Quirks] = _no_amendment
-
-    def body(self, request: Request, target: Target) -> Json:
-        messages = repair(request.messages, target.vendor)
-        if not messages:
-            raise ConfigError("the request has nothing to send: its messages are empty")
-        # Without tools, "auto" and "none" mean nothing, and vendors refuse them.
-        choice = request.tool_choice if request.tools or "tools" in (request.extra or ()) else None
-        request = attrs.evolve(request, messages=messages, tool_choice=choice)
-        extra = dict(request.extra or {})
-        for name in [name for name in extra if name in self.sampling]:
-            group, field = self.sampling[name]
-            extra[group] = {field: extra.pop(name), **(extra.get(group) or {})}
-        return merge(self.build(request, target), extra)
 
 
 def merge(body: Json, extra: Json | None) -> Json:

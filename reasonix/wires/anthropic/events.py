@@ -54,10 +54,10 @@ class MessagesEvents(Events):
         elif kind == "message_delta":
             self._read_message({**(event.get("delta") or {}), "usage": event.get("usage")})
         elif kind == "message_stop":
-            self.turn.whole = self.turn.ended = True
+            self.turn.end(whole=True)
         elif kind == "message":
             self._read_message(event)
-            self.turn.whole = True
+            self.turn.end(whole=True)
         elif kind == "error":
             raise Failure(event)
 

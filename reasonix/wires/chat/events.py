@@ -6,8 +6,9 @@ import json
 from typing import Any
 
 from ..decoder import Failure
-from ..turn import PendingCall, Turn, string
+from ..turn import Turn, string
 from ..wire import Events, Json
+from .calls import CallMatcher
 from .think import ThinkTags
 
 _REASONS = {
@@ -25,16 +26,12 @@ class ChatEvents(Events):
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
         self._content = ThinkTags(turn)
-        self._by_index: dict[Any, PendingCall] = {}
-        self._by_id: dict[str, PendingCall] = {}
-        self._last: PendingCall | None = None
+        self._calls = CallMatcher(turn)
         self._details: list[tuple[Json, dict[str, list[str]]]] = []
-        self._rotating: set[PendingCall] = set()
         self._refused = False
 
     def done(self) -> None:
-        self.turn.ended = True
-        self.turn.whole = self.turn.whole or self.turn.has_output()
+        self.turn.end(whole=self.turn.has_output())
 
     def flush(self) -> None:
         self._content.flush()
@@ -102,7 +99,7 @@ class ChatEvents(Events):
             turn.text(refusal)
         legacy = delta.get("function_call")  # llama-cpp-python sends each fragment both ways.
         for entry in delta.get("tool_calls") or ([{"function": legacy}] if legacy else ()):
-            self._read_call(entry)
+            self._calls.read(entry)
 
     def _keep_detail(self, detail: Json) -> str:
         """Merge a piece of OpenRouter's reasoning_details into its block, and return its text."""
@@ -118,64 +115,6 @@ class ChatEvents(Events):
             elif value or name not in block:
                 block[name] = value
         return string(detail.get("text") or detail.get("summary"))
-
-    def _read_call(self, entry: Json) -> None:
-        function = entry.get("function") or {}
-        index, call_id = entry.get("index"), string(entry.get("id"))
-        name, fragment = string(function.get("name")), function.get("arguments")
-        if not (call_id or name or fragment or entry.get("extra_content")):
-            return
-        call = self._continued(index, call_id, name, fragment)
-        if call is None:
-            if self._last is not None and self._last.name:
-                self.turn.announce(self._last)
-            call = self._last = self.turn.begin_call(call_id, name)
-        elif not call.announced:  # Until its arguments start, a name may come in pieces.
-            call.id = call.id or call_id
-            call.name = name if name.startswith(call.name) else (call.name + name)[:1024]
-        self._by_index[index] = call
-        if call_id and name:
-            self.turn.charge(len(call_id))
-            self._by_id[call_id] = call
-        if extra := entry.get("extra_content"):  # Gemini's thought signature.
-            self.turn.charge(len(json.dumps(extra)))
-            call.slot["with"]["extra_content"] = extra
-        self.turn.arguments(call, fragment)
-
-    def _continued(self, index: Any, call_id: str, name: str, fragment: Any) -> PendingCall | None:
-        """Return the call that a delta continues, or None if it starts one.
-
-        Servers omit, repeat and change both the index and the id, so neither can decide alone.
-        """
-        known = self._by_id.get(call_id)
-        placed = self._last if index is None else self._by_index.get(index)
-        if not name:
-            if index is None or (placed and placed.id != call_id and known):
-                return known or placed
-            return placed or (known if call_id else self._last if self._is_open() else None)
-        if placed is None:
-            return None
-        call = known if known and index is None else placed
-        if not call.name:
-            return call
-        opens = not isinstance(fragment, str) or fragment.lstrip()[:1] in ("", "{")
-        if call_id and known is not call:
-            return call if name == call.name and self._id_rotates(call, fragment, opens) else None
-        if name != call.name:
-            return None if call.announced else call
-        if not call_id and call not in self._by_id.values() and opens and fragment:
-            return None if call.arguments.is_complete() else call
-        return call
-
-    def _id_rotates(self, call: PendingCall, fragment: Any, opens: bool) -> bool:
-        """Tell whether a delta with a call's name and another id is still part of that call."""
-        if not opens or (fragment and not call.arguments.is_complete()):
-            self._rotating.add(call)
-            return True
-        return call in self._rotating and not fragment
-
-    def _is_open(self) -> bool:
-        return self._last is not None and not self._last.arguments.is_complete()
 
     def _finish(self, choice: Json) -> None:
         self._count(choice.get("usage"))

@@ -6,7 +6,6 @@ from typing import Any
 
 import attrs
 
-from ..arguments import Arguments
 from ..decoder import Failure
 from ..turn import PendingCall, Turn, string
 from ..wire import Events, Json, present
@@ -124,18 +123,12 @@ class ResponsesEvents(Events):
 
     def _add_arguments(self, item: _Item | None, text: Any, *, final: bool) -> None:
         if item is not None and item.call is not None:
-            if final and text:  # The final form wins. The consumer gets what it adds.
-                so_far = item.call.arguments.raw
-                if isinstance(text, str) and text.startswith(so_far):
-                    text = text[len(so_far) :]
-                else:
-                    item.call.arguments = Arguments()
-            self.turn.arguments(item.call, text)
+            (self.turn.restate if final else self.turn.arguments)(item.call, text)
 
     def _complete(self, item: _Item, data: Json) -> None:
         turn, kind = self.turn, data.get("type", "")
         if item.call is not None:
-            item.call.name = item.call.name or string(data.get("name"))
+            turn.identify(item.call, "", item.call.name or string(data.get("name")))
             item.call.unfinished = data.get("status") == "incomplete"
             self._add_arguments(item, data.get("arguments"), final=True)
         elif item.kept is not None:
@@ -174,7 +167,7 @@ class ResponsesEvents(Events):
             turn.mark(_INCOMPLETE.get(string(reason), "other"))
         else:
             turn.mark("content_filter" if self._refused else "stop")
-        turn.ended = True
+        turn.end()
 
     def _read_output(self, output: list[Json]) -> None:
         """Take from the final output what the stream left out. Its positions and ids may differ."""
