@@ -15,7 +15,7 @@ from .terms import bare, terms_of
 from .watcher import TICK, watcher
 
 # On Windows, Ctrl-C does not interrupt a wait for a lock.
-_LONGEST_SLEEP = 0.1 if sys.platform == "win32" else 3600.0
+LONGEST_SLEEP = 0.1 if sys.platform == "win32" else 3600.0
 
 
 def event_or_new(cancel: threading.Event | None) -> threading.Event:
@@ -58,7 +58,7 @@ class LinkedEvent(threading.Event):
         end = math.inf if timeout is None else time.monotonic() + timeout
         links = _links(self)
         alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
-        longest = _LONGEST_SLEEP
+        longest = LONGEST_SLEEP
         try:
             for link in links:
                 link._sleepers.add(alarm)

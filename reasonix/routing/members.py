@@ -1,0 +1,73 @@
+"""What one process knows of a pool's members, and whom that makes the best to ask."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+
+from ..messages import Message
+from ..providers.http import HTTPProvider
+from ..providers.provider import Provider
+from ..request import Request
+from .health import Health, Visit
+
+
+class Member:
+    def __init__(self, provider: Provider, cooldown: float) -> None:
+        self.provider = provider
+        self.health = Health(cooldown, cooldown)
+        #: Whose signatures it takes. Behind a broker or a wrapper, only its answers tell.
+        self.vendors = _vendors_of(provider)
+        self.last_picked = 0
+
+    def learn_from(self, answer: Message) -> None:
+        if vendor := _signer(answer):
+            self.vendors.add(vendor)
+
+
+class Members:
+    def __init__(self, providers: Sequence[Provider], cooldown: float, balance: bool) -> None:
+        self.all = [Member(provider, cooldown) for provider in providers]
+        self._balance = balance
+        self._picks = itertools.count(1)
+        # Makes picking and visiting one step. A signal handler may call the pool meanwhile.
+        self._lock = threading.RLock()
+
+    def pick(
+        self, candidates: Sequence[Member], request: Request | None, *, anyway: bool
+    ) -> tuple[Member, Visit, bool] | None:
+        """Visit the best candidate. The flag says that it is at rest, and was picked `anyway`."""
+        with self._lock:
+            ranked = self.ranked(candidates, request)
+            for member in ranked:
+                if visit := member.health.visit():
+                    member.last_picked = next(self._picks)
+                    return member, visit, False
+            return (ranked[0], Visit(ranked[0].health), True) if ranked and anyway else None
+
+    def ranked(self, candidates: Sequence[Member], request: Request | None) -> list[Member]:
+        history = reversed(request.messages) if request else ()
+        signer = next(filter(None, map(_signer, history)), None)
+
+        def rank(member: Member) -> tuple[bool, int, int]:
+            foreign = signer not in member.vendors
+            if self._balance:
+                return foreign, member.health.busy, member.last_picked
+            return foreign, 0, 0
+
+        return sorted(candidates, key=rank)
+
+
+def _signer(message: Message) -> str | None:
+    vendor = (message.state or {}).get("vendor")
+    return vendor if isinstance(vendor, str) else None
+
+
+def _vendors_of(provider: Provider) -> set[str]:
+    if isinstance(provider, HTTPProvider):
+        return {provider.target.vendor}
+    inner = getattr(provider, "members", None) if provider._routes else None
+    if inner is None:
+        return {provider.name.partition("/")[0]}
+    return {vendor for member in inner for vendor in _vendors_of(member)}
