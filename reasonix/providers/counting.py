@@ -8,6 +8,7 @@ import threading
 from ..errors import APIError, ConfigError, ProtocolError
 from ..request import Request
 from ..wires import WIRES, counting
+from ..wires.body import body_of
 from .documents import fetch
 from .http import HTTPProvider, Prepared, encode
 
@@ -52,6 +53,6 @@ def _countable(provider: HTTPProvider, request: Request) -> Prepared:
     if other is None:
         return prepared
     try:
-        return Prepared(other, "", other.body(request, provider.target), {})
+        return Prepared(other, "", body_of(other, request, provider.target), {})
     except ConfigError:  # That wire lacks one of the request's settings.
         return prepared

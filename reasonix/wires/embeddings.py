@@ -14,7 +14,7 @@ import attrs
 
 from ..errors import APIError, ConfigError
 from ..request import Request
-from .turn import number
+from .values import number
 from .wire import Json, Target, present
 
 _TASKS = {None: None, "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}

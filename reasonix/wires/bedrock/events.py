@@ -8,8 +8,10 @@ import json
 from typing import Any
 
 from ...formats import jsontext
+from ..calls import PendingCall
 from ..decoder import Failure
-from ..turn import PendingCall, Turn, number, string
+from ..turn import Turn
+from ..values import number, string
 from ..wire import Events, Json, present
 
 _REASONS = {
@@ -158,7 +160,7 @@ class ConverseEvents(Events):
         router = (payload.get("trace") or {}).get("promptRouter") or {}
         turn.model = string(router.get("invokedModelId")) or None
         if turn.whole:  # It follows the stop, and is the last event.
-            turn.ended = True
+            turn.end()
 
     def _read_whole(self, answer: Json) -> None:
         """A gateway may answer as Converse does, without streaming."""
