@@ -131,6 +131,9 @@ class Provider(abc.ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
+    def _learn(self, cancel: threading.Event) -> None:  # noqa: B027
+        """Find out `price` and `context_window` now, if that takes a request."""
+
     def _count_tokens(self, request: Request, cancel: threading.Event) -> int | None:
         """Return the server's count of the input, or None if it has no way to count."""
         return None

@@ -50,6 +50,7 @@ class Cached(Provider):
             raise ConfigError(f"a cache is the path of a file, not {type(path).__name__}")
         self.name = provider.name
         self._provider = provider
+        self.members = (provider,)
         self._path = os.path.abspath(os.path.expanduser(path))
         self._offline = offline
         self._get(b"")  # Find out now if the file cannot be used.
@@ -77,6 +78,10 @@ class Cached(Provider):
 
     def close(self) -> None:
         self._provider.close()
+
+    def _learn(self, cancel: threading.Event) -> None:
+        if not self._offline:
+            self._provider._learn(cancel)
 
     def _embed(
         self, texts: list[str], dimensions: int | None, purpose: str | None, cancel: threading.Event

@@ -26,6 +26,7 @@ class Ledger:
     def __init__(self, max_cost: Dollars | None = None, parent: Ledger | None = None) -> None:
         self._cap = None if max_cost is None else dollars(max_cost, "max_cost")
         self._parent = parent
+        self._cancel = threading.Event()
         # A dropped stream charges from its finalizer, which must take no lock.
         self._new: collections.deque[tuple[str, Usage]] = collections.deque()
         self._released: collections.deque[Decimal] = collections.deque()
@@ -41,6 +42,7 @@ class Ledger:
         return cls(max_cost, account if isinstance(account, Ledger) else None)
 
     def carry(self, cancel: threading.Event) -> threading.Event:
+        self._cancel = cancel
         return with_terms(cancel, account=self)
 
     def charge(self, name: str, usage: Usage) -> None:
@@ -70,6 +72,7 @@ class Ledger:
     def check_prices(self, providers: Iterable[Provider]) -> None:
         """Raise if there is a cap, and it could not be held against one of `providers`."""
         for provider in providers if self.capped else ():
+            provider._learn(self._cancel)
             if provider.price is None:
                 raise ConfigError(
                     f"max_cost needs a price for every model, and {provider.name} (or a member of "

@@ -94,7 +94,9 @@ class Client:
                     raise
                 back_off(call.name, self.retry, number, error, seconds, cancel, deadline)
             if pace is not None:
+                began = time.monotonic()
                 pace.wait(cancel)
+                deadline += time.monotonic() - began  # Waiting for a turn is not the call's time.
             take_turn(call.name, cancel)
             if time.monotonic() > deadline:
                 raise out_of_time(call.name)

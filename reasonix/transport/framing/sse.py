@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import codecs
 import json
+import re
 
 import sseclient
 
@@ -30,6 +31,9 @@ class Parser:
         self._bare_size = 0
         self._saw_field = False
         self._saw_junk = False
+        #: What the last ``id`` and ``retry`` fields said, the second in seconds.
+        self.last_id = ""
+        self.retry: float | None = None
 
     def feed(self, data: bytes) -> list[Event]:
         """Return the events that `data` completes."""
@@ -99,6 +103,7 @@ class Parser:
         for line in block.split("\n"):
             if line.startswith(_FIELDS):
                 self._saw_field = True
+                self._note_position(line)
                 if self._bare or line.startswith("error:"):
                     events += _dispatch(fields) + self._flush_bare()
                 fields += ["event: error", "data:" + line[6:]] if line[:6] == "error:" else [line]
@@ -113,6 +118,12 @@ class Parser:
         if self._bare and not had_bare and _is_json("\n".join(self._bare)):
             events += self._flush_bare()
         return events
+
+    def _note_position(self, line: str) -> None:
+        if line.startswith("id:"):
+            self.last_id = line[3:].removeprefix(" ")
+        elif line.startswith("retry:") and re.fullmatch(r" ?[0-9]{1,9}", line[6:]):
+            self.retry = int(line[6:]) / 1000
 
     def _flush_bare(self) -> list[Event]:
         lines, self._bare, self._bare_size = self._bare, [], 0
