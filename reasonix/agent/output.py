@@ -5,19 +5,30 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, get_args
 
 from ..codec import Mismatch, structure
 from ..codec.annotations import Field
-from ..codec.converter import MAX_PROBLEMS
+from ..codec.converter import checked, with_repair
 from ..codec.schema import describe, describe_fields
-from ..codec.validation import problems
-from ..errors import ConfigError
+from ..codec.schema_released import released_fields, released_schema
+from ..codec.validation import Validator
+from ..errors import OutputError
 from ..formats import jsontext
-from ..wires.decoder import WRONG_SHAPE
+from ..messages import Message
+from ..results import Reply
+from ..wires.state import answer_of
 
 _FENCE = re.compile(r"```[\w-]*")
+_WRAPPED = re.compile(r'\s*(```\w*\s*)?\{\s*"value"')
+_END_OF_THOUGHT = "</think>"
+
+
+class Parsed(NamedTuple):
+    value: Any
+    #: The JSON data that it was made of.
+    data: Any
 
 
 class Output:
@@ -25,46 +36,92 @@ class Output:
 
     def __init__(self, wanted: Any) -> None:
         self._wanted = wanted
-        self._wrapped = False
+        self._validator = None
+        is_class = isinstance(wanted, type) and not get_args(wanted)
+        self.name: str | None = wanted.__name__ if is_class else None
+        #: Whether it is asked for as ``{"value": ...}``, since vendors enforce only an object.
+        self.wrapped = False
         if isinstance(wanted, Mapping):
-            self.schema = dict(wanted)
+            self._validator = Validator(wanted, "the output's JSON Schema")
+            self.schema = self._bare_schema = self._validator.schema
             return
-        self.schema = describe(wanted, "output")
-        if self.schema.get("type") != "object":  # Vendors enforce only an object.
-            self._wrapped = True
+        self.schema = self._bare_schema = describe(wanted, "output")
+        if self.schema.get("type") != "object":
+            self.wrapped = True
             self.schema = describe_fields([Field("value", wanted, True)], {}, "output")
 
+    def released_schema(self) -> dict[str, Any] | None:
+        """Return the schema as reasonix 0.1 wrote it, if that was another."""
+        if self._validator is not None:
+            return None
+        if self.wrapped:
+            return released_fields([Field("value", self._wanted, True)], {})
+        return released_schema(self._wanted)
+
+    def read(self, answer: Sequence[Message]) -> Parsed:
+        """Return the value in the pieces of an answer, or raise `Mismatch`."""
+        texts = [answer_of(piece) for piece in answer]
+        # Before a pause a model may have begun its answer, or only said what it will do next.
+        for start in range(len(texts) - 1):
+            with contextlib.suppress(Mismatch):
+                return self._parse("".join(texts[start:]))
+        return self._parse(texts[-1])
+
     def parse(self, text: str) -> Any:
-        """Return the value in an answer, or raise `Mismatch`."""
-        if self._wanted is str and not re.match(r'\s*(```\w*\s*)?\{\s*"value"', text):
-            return text
+        """Return the value in a text, or raise `Mismatch`."""
+        return self._parse(text).value
+
+    def _parse(self, text: str) -> Parsed:
+        if self._wanted is str and not any(map(_WRAPPED.match, (text, *_after_thought(text)))):
+            return Parsed(text, text)
         try:
-            value = _json_in(text)
+            data = _json_in(text)
         except ValueError as error:
             raise Mismatch(("", f"is not valid JSON ({error})")) from None
-        if isinstance(self._wanted, Mapping):
-            return self._checked(value)
-        if self._wrapped and isinstance(value, dict) and value.keys() == {"value"}:
-            value = value["value"]
-        return structure(value, self._wanted)
+        if self.wrapped and isinstance(data, dict) and data.keys() == {"value"}:
+            data = data["value"]
+        return with_repair(self._convert, data, self._bare_schema)
 
-    def _checked(self, value: Any) -> Any:
-        try:
-            found = list(itertools.islice(problems(value, self.schema, self.schema), MAX_PROBLEMS))
-        except (re.error, *WRONG_SHAPE) as error:
-            raise ConfigError(f"the output's JSON Schema is not valid: {error!r}") from None
-        if found:
-            raise Mismatch(*found)
-        return value
+    def _convert(self, data: Any) -> Parsed:
+        if self._validator is not None:
+            return Parsed(checked(data, self._validator), data)
+        return Parsed(structure(data, self._wanted), data)
+
+
+def refuse_cut_off(reply: Reply) -> None:
+    if reply.finish_reason in ("length", "content_filter"):
+        advice = " Raise max_tokens." if reply.finish_reason == "length" else ""
+        raise OutputError(
+            f"the answer was cut off ({reply.finish_reason}).{advice}", text=reply.text
+        )
 
 
 def _json_in(text: str) -> Any:
-    """Return the JSON that is the whole text, or else in its first fence that holds some."""
+    """Return the JSON that is the whole text, or else that which it holds in one known way."""
     try:
         return jsontext.parse(text)
     except ValueError:
-        fences = list(itertools.islice(_FENCE.finditer(text), 8))
-        for opening, closing in itertools.combinations(fences, 2):
+        for candidate in _candidates(text):
             with contextlib.suppress(ValueError):
-                return jsontext.parse(text[opening.end() : closing.start()])
+                return jsontext.parse(candidate)
         raise
+
+
+def _candidates(text: str) -> Iterator[str]:
+    for rest in _after_thought(text):
+        yield rest
+        yield from _fenced(rest)
+    # A fence that ends before the reasoning does holds a draft, never the answer.
+    yield from _fenced(text, ending_after=text.find(_END_OF_THOUGHT))
+
+
+def _after_thought(text: str) -> list[str]:
+    """Some chat templates open the reasoning themselves, so only its closing tag is in the text."""
+    return text.split(_END_OF_THOUGHT, 1)[1:]
+
+
+def _fenced(text: str, ending_after: int = -1) -> Iterator[str]:
+    fences = list(itertools.islice(_FENCE.finditer(text), 8))
+    for opening, closing in itertools.combinations(fences, 2):
+        if closing.start() > ending_after:
+            yield text[opening.end() : closing.start()]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from typing import Any
 
-import attrs
-
+from .. import observe
 from ..chunks import Chunk, Done, Finished
 from ..codec import Mismatch
 from ..errors import (
@@ -18,28 +18,18 @@ from ..errors import (
     StepLimitError,
     Unfinished,
 )
-from ..messages import InvalidToolCall, Message, ToolCall, calls_of
-from ..providers.provider import Provider
+from ..messages import Message, calls_of, is_paused
+from ..prices import Dollars
 from ..request import Request
 from ..results import Reply, Result
+from ..routing.ledger import Ledger
 from ..routing.replay import Replayer
 from ..transport.cancel import LinkedEvent
-from ..transport.policy import Retry
-from .output import Output
-from .tools.toolbox import Toolbox
-
-
-@attrs.frozen
-class Plan:
-    """What an agent was made with."""
-
-    providers: tuple[Provider, ...]
-    toolbox: Toolbox
-    system: tuple[Message, ...]
-    replay: Retry
-    max_steps: int
-    repairs: int
-    settings: dict[str, Any]
+from . import history
+from .output import Output, refuse_cut_off
+from .plan import Plan
+from .tools.calls import answer_calls
+from .tools.context import Approve, Scope
 
 
 class Run:
@@ -49,9 +39,14 @@ class Run:
         self,
         plan: Plan,
         template: Request,
-        output: Output | None,
         cancel: threading.Event,
-        timeout: float | None,
+        *,
+        output: Output | None = None,
+        timeout: float | None = None,
+        data: Any = None,
+        approve: Approve | None = None,
+        max_cost: Dollars | None = None,
+        partial: bool = False,
     ) -> None:
         self._plan = plan
         self._template = template
@@ -59,10 +54,22 @@ class Run:
         self._cancel = cancel
         self._timeout = timeout
         self._stop = cancel if timeout is None else LinkedEvent(cancel, timeout)
+        self._ledger = Ledger.under(cancel, max_cost)
+        # Tools get an event of their own, which we can set without touching the caller's.
+        self._scope = Scope(LinkedEvent(self._stop), data, approve, self._ledger)
+        prefill = plan.prefill and output is None
+        self._replayer = Replayer(
+            plan.providers, plan.replay, self._stop, self._ledger, prefill=prefill
+        )
         self._messages = list(template.messages)
-        self._replayer = Replayer(plan.providers, plan.replay, self._stop)
+        self._turns = 0
 
     def chunks(self) -> Generator[Chunk, None, None]:
+        self._ledger.check_prices(self._plan.all_providers)
+        provider = self._plan.providers[0]
+        return observe.stream("run", self._chunks(), provider=provider, request=self._template)
+
+    def _chunks(self) -> Generator[Chunk, None, None]:
         try:
             result = yield from self._loop()
         except ReasonixError as error:
@@ -75,67 +82,60 @@ class Run:
     def _loop(self) -> Generator[Chunk, None, Result[Any]]:
         plan, steps, repairs = self._plan, 0, 0
         while True:
-            for call in _unanswered(self._messages):
-                answer = plan.toolbox.answer(call, self._check)
-                self._messages.append(answer.message)
-                yield answer
+            yield from self._answer_calls()
             if steps == plan.max_steps:
                 raise StepLimitError(
                     f"the model still calls tools after {steps} turns. "
                     "Raise max_steps, or run this error's messages to go on."
                 )
-            reply = yield from self._replayer.turn(self._request())
+            reply = yield from self._turn()
             self._messages.append(reply.message)
+            self._turns += 1
             yield Done(reply)
-            if calls_of(reply.message):
+            if calls_of(reply.message) or is_paused(reply.message):
                 steps += 1
                 continue
             try:
-                return self._result(reply)
+                return (yield from self._result(reply))
             except Mismatch as mismatch:
                 problem = str(mismatch)
             if repairs == plan.repairs:
                 raise OutputError(f"the answer does not fit the output: {problem}", text=reply.text)
             repairs += 1
-            correction = f"That answer is not valid. {problem}\nSend the corrected JSON alone."
-            self._messages.append(Message("user", correction))
+            self._messages.append(history.correction(problem))
+
+    def _answer_calls(self) -> Generator[Chunk, None, None]:
+        calls = history.unanswered(self._messages)
+        if not calls:
+            return
+        results = answer_calls(self._plan.toolbox, calls, self._scope, self._plan.parallel)
+        with contextlib.closing(results):
+            for result in results:
+                history.add_result(self._messages, result.message)
+                yield result
+        if self._scope.cancel.is_set():
+            raise CancelledError("the run was cancelled")
+
+    def _turn(self) -> Generator[Chunk, None, Reply]:
+        return self._replayer.turn(self._request())
 
     def _request(self) -> Request:
-        choice = self._template.tool_choice
-        fresh = len(self._messages) == len(self._template.messages)
-        if choice not in (None, "none") and (not fresh or self._messages[-1].role == "tool"):
-            choice = "auto"  # A call forced in every turn would never end.
-        messages = (*self._plan.system, *self._messages)
-        return attrs.evolve(self._template, messages=messages, tool_choice=choice)
+        return self._plan.request(self._template, self._messages, first=self._turns == 0)
 
-    def _result(self, reply: Reply) -> Result[Any]:
-        if self._output and reply.finish_reason in ("length", "content_filter"):
-            advice = " Raise max_tokens." if reply.finish_reason == "length" else ""
-            raise OutputError(
-                f"the answer was cut off ({reply.finish_reason}).{advice}", text=reply.text
-            )
-        output = self._output.parse(reply.text) if self._output else None
-        usage, by_model = self._replayer.usage, self._replayer.usage_by_model
-        return Result(reply.text, output, self._messages, reply.finish_reason, usage, by_model)
-
-    def _check(self) -> None:
-        if self._stop.is_set():
-            raise CancelledError("the run was cancelled")
+    def _result(self, reply: Reply) -> Generator[Chunk, None, Result[Any]]:
+        answer, output = history.last_answer(self._messages), None
+        if self._output is not None:
+            refuse_cut_off(reply)
+            output = self._output.read(answer).value
+        yield from ()
+        text = "".join(piece.text for piece in answer)
+        usage, by_model = self._ledger.usage, self._ledger.usage_by_model
+        return Result(text, output, self._messages, reply.finish_reason, usage, by_model)
 
     def _explained(self, error: ReasonixError) -> ReasonixError:
         if isinstance(error, CancelledError) and self._stop.is_set() and not self._cancel.is_set():
             error = DeadlineError(f"the run took over {self._timeout:g} s", partial=error.partial)
         if isinstance(error, Unfinished) and error.partial is None:
             error.partial = Reply(Message("assistant"))
-        error.messages, error.usage = tuple(self._messages), self._replayer.usage
+        error.messages, error.usage = tuple(self._messages), self._ledger.usage
         return error
-
-
-def _unanswered(messages: Sequence[Message]) -> list[ToolCall | InvalidToolCall]:
-    """Return the calls that the history ends in, less those that have their result."""
-    answered = []
-    for message in reversed(messages):
-        if message.role != "tool":
-            return [call for call in calls_of(message) if call.id not in answered]
-        answered.append(message.tool_call_id)
-    return []

@@ -17,7 +17,7 @@ import pathlib
 import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import attrs
 import cattrs
@@ -34,8 +34,9 @@ from .annotations import (
     origin_of,
     unwrap,
 )
+from .validation import MAX_PROBLEMS, Validator, is_whole, same
 
-MAX_PROBLEMS = 10
+T = TypeVar("T")
 
 converter = cattrs.Converter()
 
@@ -72,6 +73,18 @@ def structure_fields(value: Any, fields: Sequence[Field], *, closed: bool = True
     return {field.name: item for field, item in zip(given, made)}
 
 
+def checked(value: Any, validator: Validator) -> Any:
+    """Return a copy of JSON `value` if it fits a schema, or raise `Mismatch`."""
+    if problems := validator.problems(value):
+        raise Mismatch(*problems)
+    return copy.deepcopy(value)
+
+
+def with_repair(read: Callable[[Any], T], value: Any, schema: Any) -> T:
+    """Return `read(value)`."""
+    return read(value)
+
+
 def unstructure(value: Any) -> Any:
     """Return `value` as plain JSON data, or raise TypeError."""
     if isinstance(value, enum.Enum):
@@ -95,16 +108,6 @@ def expected(what: str, value: Any) -> Mismatch:
     nests: dict[type, str] = {dict: "an object", list: "an array"}
     shown = nests.get(type(value)) or json.dumps(value)[:60]
     return Mismatch(("", f"expected {what}, got {shown}"))
-
-
-def is_whole(value: Any) -> bool:
-    """Tell whether JSON Schema calls `value` an integer, as it does 2.0."""
-    return type(value) is int or (type(value) is float and value.is_integer())
-
-
-def same(a: Any, b: Any) -> bool:
-    """Compare as JSON does, where true is not 1."""
-    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
 
 
 def _each(items: Iterable[tuple[str, Any, Any]], problems: list[tuple[str, str]]) -> list[Any]:
@@ -245,15 +248,16 @@ def _write_mapping(value: Mapping[Any, Any]) -> dict[Any, Any]:
     return {unstructure(key): unstructure(item) for key, item in value.items()}
 
 
+def shown_fields(record: Any) -> dict[str, Any]:
+    """Return the fields of an attrs class or a dataclass, less those marked ``repr=False``."""
+    cls = type(record)
+    fields = attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls)
+    return {field.name.lstrip("_"): getattr(record, field.name) for field in fields if field.repr}
+
+
 def _write_record(value: Any) -> dict[str, Any]:
     # By the values, not the annotations, which need not be readable for this.
-    cls = type(value)
-    fields = attrs.fields(cls) if attrs.has(cls) else dataclasses.fields(cls)
-    return {
-        field.name.lstrip("_"): unstructure(getattr(value, field.name))
-        for field in fields
-        if field.repr
-    }
+    return _write_mapping(shown_fields(value))
 
 
 def is_choice(annotation: Any) -> bool:

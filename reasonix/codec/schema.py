@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import datetime
 import decimal
 import inspect
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, get_args
 
 from ..errors import ConfigError
@@ -42,20 +43,34 @@ _SCALARS: dict[Any, Schema] = {
     decimal.Decimal: {"anyOf": [{"type": "string"}, {"type": "number"}]},
 }
 
+#: How often one class is written out in place, and how often once some class holds itself.
+MAX_COPIES = 16
+MAX_RECURSIVE_COPIES = 2
+MAX_NESTED_CLASSES = 32
+MAX_CLASSES = 1000
+
 
 def describe_fields(fields: Sequence[Field], notes: Mapping[str, str], owner: str) -> Schema:
     """Return the schema of an object with these fields. `notes` are descriptions, by name."""
-    writer = _Writer(owner)
-    return writer.with_definitions(writer.fields(fields, notes))
+    return _written(lambda writer: writer.fields(fields, notes), owner)
 
 
 def describe(annotation: Any, owner: str) -> Schema:
-    writer = _Writer(owner)
-    return writer.with_definitions(writer.describe(annotation))
+    return _written(lambda writer: writer.describe(annotation), owner)
 
 
-class _Writer:
-    """Writes classes in place, which more servers follow; only recursion needs a reference."""
+def _written(write: Callable[[Writer], Schema], owner: str) -> Schema:
+    """Write classes in place, which more servers follow, unless the copies would multiply."""
+    try:
+        writer: Writer = BoundedWriter(owner)
+        return writer.with_definitions(write(writer))
+    except OverflowError:
+        writer = _ReferringWriter(owner)
+        return writer.with_definitions(write(writer))
+
+
+class Writer:
+    """Writes classes in place; only recursion gets a reference."""
 
     def __init__(self, owner: str) -> None:
         self._path = [owner]
@@ -149,14 +164,22 @@ class _Writer:
             name = self._names.setdefault(annotation, f"{cls.__name__}{len(self._names) or ''}")
             return {"$ref": f"#/$defs/{name}"}
         self._open.append(annotation)
-        schema = self.fields(fields_of(annotation), {})
+        schema = self._object(annotation)
         self._open.pop()
+        self._define(annotation, schema)
+        return dict(schema)
+
+    def _object(self, annotation: Any) -> Schema:
+        cls = origin_of(annotation)
+        schema = self.fields(fields_of(annotation), {})
         doc = inspect.cleandoc(vars(cls).get("__doc__") or "")
         if doc and not doc.startswith(f"{cls.__name__}("):  # That one is made up by dataclasses.
             schema["description"] = doc
+        return schema
+
+    def _define(self, annotation: Any, schema: Schema) -> None:
         if annotation in self._names:
             self._definitions[self._names[annotation]] = schema
-        return dict(schema)
 
     def _refuse(self, annotation: Any) -> ConfigError:
         return ConfigError(
@@ -164,3 +187,51 @@ class _Writer:
             "an enum, a date, or a dataclass, attrs class or TypedDict of those. "
             "Bind a tool's other arguments with functools.partial."
         )
+
+
+class BoundedWriter(Writer):
+    """Raises OverflowError before a schema outgrows its types."""
+
+    def __init__(self, owner: str) -> None:
+        super().__init__(owner)
+        self._copies: collections.Counter[Any] = collections.Counter()
+
+    def _object(self, annotation: Any) -> Schema:
+        self._copies[annotation] += 1
+        most = MAX_RECURSIVE_COPIES if self._names else MAX_COPIES
+        if self._copies[annotation] > most or len(self._open) > MAX_NESTED_CLASSES:
+            raise OverflowError
+        return super()._object(annotation)
+
+
+class _ReferringWriter(Writer):
+    """Writes each class once, under ``$defs``."""
+
+    def __init__(self, owner: str) -> None:
+        super().__init__(owner)
+        self._unwritten: collections.deque[Any] = collections.deque()
+        self._uses: collections.Counter[str] = collections.Counter()
+
+    def with_definitions(self, schema: Schema) -> Schema:
+        while self._unwritten:
+            annotation = self._unwritten.popleft()
+            self._define(annotation, self._object(annotation))
+        if "$ref" in schema:  # Vendors want an object at the top.
+            name = schema.pop("$ref").rpartition("/")[2]
+            schema = {**self._definitions[name], **schema}
+            if self._uses[name] == 1:
+                del self._definitions[name]
+        return super().with_definitions(schema)
+
+    def _record(self, annotation: Any) -> Schema:
+        if annotation not in self._names:
+            if len(self._names) == MAX_CLASSES:  # A generic class can make ever new ones.
+                raise ConfigError(f"{self._path[0]} is made of over {MAX_CLASSES} classes")
+            name = origin_of(annotation).__name__
+            while name in self._definitions:
+                name += f"_{len(self._names)}"
+            self._names[annotation] = name
+            self._definitions[name] = {}
+            self._unwritten.append(annotation)
+        self._uses[self._names[annotation]] += 1
+        return {"$ref": f"#/$defs/{self._names[annotation]}"}

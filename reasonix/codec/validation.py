@@ -6,12 +6,24 @@ those that nest. Others are left to the vendor.
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .converter import is_whole, same
+MAX_PROBLEMS = 10
+
+
+def is_whole(value: Any) -> bool:
+    """Tell whether JSON Schema calls `value` an integer, as it does 2.0."""
+    return type(value) is int or (type(value) is float and value.is_integer())
+
+
+def same(a: Any, b: Any) -> bool:
+    """Compare as JSON does, where true is not 1."""
+    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+
 
 _TYPES: dict[str, Callable[[Any], bool]] = {
     "null": lambda value: value is None,
@@ -78,3 +90,11 @@ def _referred(schema: dict[str, Any], root: Any) -> list[Any]:
     for name in schema["$ref"].split("/")[1:]:
         root = root[name]
     return [root]
+
+
+class Validator:
+    def __init__(self, schema: Mapping[str, Any], what: str) -> None:
+        self.schema = dict(schema)
+
+    def problems(self, value: Any) -> list[tuple[str, str]]:
+        return list(itertools.islice(problems(value, self.schema, self.schema), MAX_PROBLEMS))

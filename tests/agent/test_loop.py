@@ -8,7 +8,7 @@ import pytest
 
 import reasonix
 from reasonix import Agent, ConfigError, Image, Message
-from reasonix.agent.tools import function as tools
+from reasonix.agent.tools import results as tools
 from reasonix.testing import ScriptedProvider, call, finish
 
 from ..observe import PNG, Seen

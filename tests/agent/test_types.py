@@ -180,7 +180,7 @@ def test_a_method_is_described_from_its_signature_and_docstring():
     tool = FunctionTool(Calendar().book)
     parameters = closed | {"properties": properties, "required": ["day"]}
     assert tool.spec == reasonix.Tool("book", "Book a day.", parameters)
-    assert tool.prepare({"day": "2030-01-02"})() == (NOON.date(), 1)
+    assert tool.prepare({"day": "2030-01-02"}, None)() == (NOON.date(), 1)
     assert FunctionTool(Calendar()).spec.parameters["properties"] == {
         "colour": {"type": "string", "enum": ["red"], "description": "Any red."}
     }
