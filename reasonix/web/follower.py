@@ -1,0 +1,116 @@
+"""Reading one run from the store, as it grows."""
+
+from __future__ import annotations
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+
+from ..chunks import Chunk, Done, Restart, Text
+from ..errors import CancelledError, ConfigError, ReasonixError, StreamInterruptedError, Unfinished
+from ..messages import Message
+from ..results import Reply
+from ..transport.watcher import watcher
+from . import limits, records
+from .errors import StoreError
+from .stores import State, Store
+
+
+def lost(state: State | None) -> Unfinished:
+    """Return the error of a run that is over, though its process has stored no end."""
+    if state is None:
+        return StreamInterruptedError("the run is no longer in the store", reason="reset")
+    if state.started:
+        why = f"the run's process died, or did not reach the store for {limits.LEASE:g} s"
+        return StreamInterruptedError(why, reason="reset")
+    if state.stopped:
+        return CancelledError("the run was stopped before it began")
+    return CancelledError("the run was given up: nobody claimed or followed it")
+
+
+class Follower:
+    """It sleeps until the process's poller wakes it. Any thread may call `wake` and `dismiss`."""
+
+    def __init__(self, store: Store, run: str, after: int, cancel: threading.Event | None) -> None:
+        self.run = run
+        #: Its owner sets this when done. A finalizer may be the one, and must not wait for a lock.
+        self.gone = False
+        self._store = store
+        self._cancel = cancel
+        self._decoder = records.Decoder(after)
+        self._woken = threading.Event()
+        self._batches = 0
+        self._dismissal: str | None = None
+        self._pid = os.getpid()
+
+    def notice(self, state: State | None) -> None:
+        """Act on what the store says of this run."""
+        if state is None or state.over or state.batches > self._batches:
+            self.wake()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def dismiss(self, why: str) -> None:
+        """Have it raise `StoreError` in place of waiting for more."""
+        self._dismissal = why
+        self.wake()
+
+    def chunks(self) -> Iterator[tuple[int, Chunk | None]]:
+        """Yield each chunk with its number, and in a silence None at each heartbeat."""
+        if self._cancel is not None:
+            watcher().add(self._watch_cancel)
+        text = io.StringIO(newline="")
+        try:
+            for record in self._records():
+                self._check()
+                chunk = None if record is None else self._decoder.read(record)
+                if isinstance(chunk, Text):
+                    text.write(chunk.text)
+                elif isinstance(chunk, (Done, Restart)):
+                    text = io.StringIO(newline="")
+                if chunk is not None or record is None:
+                    yield self._decoder.number, chunk
+        except ReasonixError as error:
+            if isinstance(error, Unfinished) and error.partial is None:
+                error.partial = Reply(Message("assistant", text.getvalue()))
+            raise
+
+    def _records(self) -> Iterator[str | None]:
+        while True:
+            self._check()
+            self._woken.clear()
+            dismissal = self._dismissal  # Before the read, which then has all that came before it.
+            state, batches = self._store.read(self.run, self._batches)
+            self._batches += len(batches)
+            for batch in batches:
+                yield from batch.splitlines()
+            if state is None:
+                raise lost(state)
+            if state.batches > self._batches:
+                if not batches:
+                    raise lost(None)
+                continue
+            if state.ended:
+                return
+            if state.over:
+                raise lost(state)
+            if dismissal is not None:
+                raise StoreError(dismissal)
+            self._check()
+            while not self._woken.wait(limits.HEARTBEAT):
+                yield None
+                self._check()
+
+    def _check(self) -> None:
+        if self._cancel is not None and self._cancel.is_set():
+            raise CancelledError("following was cancelled. The run goes on; stop() ends it.")
+        if os.getpid() != self._pid:
+            raise ConfigError("this follower of a run belongs to the parent process")
+
+    def _watch_cancel(self, now: float) -> None:
+        if self.gone:
+            watcher().remove(self._watch_cancel)
+        elif self._cancel is not None and self._cancel.is_set():
+            self.wake()

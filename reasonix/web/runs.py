@@ -1,0 +1,255 @@
+"""Runs that any process can follow and stop."""
+
+from __future__ import annotations
+
+import atexit
+import contextvars
+import json
+import os
+import re
+import secrets
+import threading
+import uuid
+import weakref
+from collections.abc import Generator, Iterator
+from typing import Any, Union
+
+from ..checks import check_count, check_number
+from ..chunks import Chunk
+from ..errors import ConfigError
+from ..transport.cancel import event_or_new
+from . import protocols
+from .errors import UnknownRunError
+from .follower import Follower
+from .process import Process
+from .producer import OnEnd, Work
+from .stores import State, locate, open_store
+
+Owner = Union[str, int, uuid.UUID, None]
+
+
+class Runs:
+    """Answers that go on when their connection drops. Make one at import time, and share it.
+
+    ``store`` is the path of an SQLite file, for one machine, or a ``redis://`` URL. A run that
+    nobody follows for ``linger`` seconds is cancelled (``None``: never), and it is deleted ``keep``
+    seconds after it ends. A run keeps the two times of the `Runs` that made its id.
+
+    An ``owner`` is text, a number or a UUID, such as a user's primary key. A method that is given
+    another owner than the run's raises `UnknownRunError`, as it does for an unknown id.
+    """
+
+    def __init__(
+        self, store: str | os.PathLike[str], *, linger: float | None = 30.0, keep: float = 600.0
+    ) -> None:
+        if linger is not None:
+            check_number("linger", linger)
+        check_number("keep", keep)
+        self._where = locate(store)
+        self._linger = None if linger is None else float(linger)
+        self._keep = float(keep)
+        # Made at first use: a forked child has none of our threads, and gevent may patch it first.
+        self._by_pid: dict[int, Process] = {}
+        open_store(self._where).check()
+
+    def start(self, work: Work, *, owner: Owner = None, on_end: OnEnd | None = None) -> str:
+        """Begin a run on a new thread, with the caller's context variables, and return its id.
+
+        ``work(cancel)`` returns the chunks, as `Agent.stream` does. ``on_end`` is called once, on
+        that thread and before followers see the end, with the `Result`, a provider's `Reply`, or
+        the exception.
+        """
+        _check_functions(work, on_end)
+        process = self._process()
+        id = self._create(process, owner, start=True)
+        producer = process.add_producer(id)
+        call = (process.produce, producer, work, on_end)
+        thread = threading.Thread(
+            target=contextvars.copy_context().run, args=call, name="reasonix-run", daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:
+            process.remove(producer)
+            raise
+        return id
+
+    def new_id(self, *, owner: Owner = None) -> str:
+        """Store a pending run, for `run` to claim. It can be followed and stopped at once."""
+        process = self._process()
+        id = self._create(process, owner, start=False)
+        process.sweep_later()
+        return id
+
+    def run(self, work: Work, *, id: str, on_end: OnEnd | None = None) -> None:
+        """Claim the pending run ``id``, and do as `start` does, but on this thread.
+
+        A second claim raises `ConfigError`. The run's own error is not raised here: it goes to
+        ``on_end`` and to the followers.
+        """
+        _check_functions(work, on_end)
+        process = self._process()
+        self._state(id)
+        if not process.store.claim(id):
+            raise ConfigError("this run has been claimed before, and a run's work is done once")
+        process.produce(process.add_producer(id), work, on_end)
+
+    def follow(
+        self,
+        id: str,
+        *,
+        after: int | str | None = 0,
+        owner: Owner = None,
+        cancel: threading.Event | None = None,
+    ) -> Generator[Chunk, None, None]:
+        """Return a generator of the run's chunks, which raises as the run did.
+
+        Chunks count from 1, and ``after`` is the last one seen. Setting ``cancel``, or closing the
+        generator, ends the following and not the run.
+        """
+        follower = self._follower(
+            id, after, owner, None if cancel is None else event_or_new(cancel)
+        )
+        chunks = (chunk for _, chunk in follower.chunks() if chunk is not None)
+        return self._attached(follower, chunks)
+
+    def sse(
+        self,
+        id: str,
+        *,
+        after: int | str | None = None,
+        owner: Owner = None,
+        protocol: str = "events",
+        reasoning: bool = False,
+    ) -> Generator[bytes, None, None]:
+        """Return the body of a response: what a browser may see of the run, as server-sent events.
+
+        ``after`` takes the ``Last-Event-ID`` header. ``protocol`` is ``"events"``, or ``"ai-sdk"``
+        for version 7 of that npm package. The last event says how the run ended.
+        """
+        encoding = protocols.named(protocol)
+        follower = self._follower(id, after, owner, None)
+        return self._attached(follower, protocols.body(encoding(), follower.chunks(), reasoning))
+
+    def stop(self, id: str, *, owner: Owner = None) -> None:
+        """Set the run's ``cancel``, in whichever process it is. This does not wait for its end."""
+        if not self._owned(id, owner).over:
+            self._process().store.stop(id)
+
+    def done(self, id: str, *, owner: Owner = None) -> bool:
+        """Tell whether the run is over, in whatever way."""
+        return self._owned(id, owner).over
+
+    @staticmethod
+    def headers(protocol: str = "events") -> dict[str, str]:
+        """Return the response headers that go with `sse`."""
+        return {**protocols.HEADERS, **protocols.named(protocol).headers}
+
+    def close(self) -> None:
+        """Interrupt this process's runs, wait up to 5 s for their ends, and disconnect.
+
+        A normal exit does this too. Other processes' runs go on, and this can be used again.
+        """
+        process = self._by_pid.pop(os.getpid(), None)
+        if process is not None:
+            _in_use.pop(process, None)
+            process.close()
+
+    def __enter__(self) -> Runs:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _process(self) -> Process:
+        pid = os.getpid()
+        process = self._by_pid.get(pid)
+        if process is None:
+            process = self._by_pid.setdefault(pid, Process(open_store(self._where)))
+            _in_use[process] = pid
+        return process
+
+    def _create(self, process: Process, owner: Owner, *, start: bool) -> str:
+        id = secrets.token_hex(16)
+        process.store.create(id, _owner_text(owner), self._linger, self._keep, start)
+        return id
+
+    def _state(self, id: object) -> State:
+        if isinstance(id, str) and re.fullmatch("[0-9a-f]{32}", id):
+            state = self._process().store.states([id]).get(id)
+            if state is not None and not state.expired:
+                return state
+        raise _unknown()
+
+    def _owned(self, id: str, owner: Owner) -> State:
+        claimed, state = _owner_text(owner), self._state(id)
+        if state.owner != claimed:
+            raise _unknown()
+        return state
+
+    def _follower(
+        self, id: str, after: int | str | None, owner: Owner, cancel: threading.Event | None
+    ) -> Follower:
+        self._owned(id, owner)
+        return Follower(self._process().store, id, _chunk_number(after), cancel)
+
+    def _attached(self, follower: Follower, items: Iterator[Any]) -> Generator[Any, None, None]:
+        """Return `items`. The follower counts from now until they end, are closed or dropped."""
+
+        def following() -> Generator[Any, None, None]:
+            try:
+                self._process().add_follower(follower)
+                yield None
+                yield from items
+            finally:
+                follower.gone = True
+
+        generator = following()
+        next(generator)
+        return generator
+
+
+def _unknown() -> UnknownRunError:
+    return UnknownRunError("no run has this id and this owner. It may have ended and been deleted.")
+
+
+def _check_functions(work: object, on_end: object) -> None:
+    if not callable(work):
+        raise ConfigError(
+            "work must be a function, such as lambda cancel: agent.stream(..., cancel=cancel)"
+        )
+    if on_end is not None and not callable(on_end):
+        raise ConfigError("on_end must be a function of the result or the error")
+
+
+def _owner_text(owner: object) -> str:
+    if owner is None:
+        return "null"
+    # Not any object: two users may well print alike.
+    if isinstance(owner, bool) or not isinstance(owner, (str, int, uuid.UUID)):
+        raise ConfigError(
+            f"an owner is text, a number or a UUID, such as user.pk; not a {type(owner).__name__}"
+        )
+    return json.dumps(str(owner))
+
+
+def _chunk_number(after: object) -> int:
+    if after is None:
+        return 0
+    if isinstance(after, str) and re.fullmatch(r"\s*[0-9]{0,18}\s*", after):
+        return int(after.strip() or 0)
+    check_count("after", after, least=0)
+    assert isinstance(after, int)
+    return after
+
+
+#: Each with the id of its process.
+_in_use: weakref.WeakKeyDictionary[Process, int] = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Runs are daemon threads, which would die without an ``on_end`` or a word to followers."""
+    for process, pid in list(_in_use.items()):
+        if pid == os.getpid():
+            process.close()

@@ -1,0 +1,193 @@
+"""Runs in an SQLite file, for the processes of one machine.
+
+Each batch or stop gives its run the next number of ``changes``, so one indexed query tells a
+process what has happened since it last asked.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import sqlite3
+import time
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ...errors import ConfigError
+from ...formats import database
+from .. import limits
+from ..errors import StoreError
+from .connection import Connection
+from .store import Batch, State
+
+FORMAT = database.Format(
+    name="store of runs",
+    application_id=0x52785231,
+    version=1,
+    tables=[
+        "CREATE TABLE runs (id TEXT PRIMARY KEY, owner TEXT, linger REAL, keep REAL,"
+        " claimed INTEGER, started INTEGER, stopped INTEGER DEFAULT 0, ended INTEGER DEFAULT 0,"
+        " batches INTEGER DEFAULT 0, deadline REAL, followed REAL, change INTEGER DEFAULT 0)",
+        "CREATE INDEX by_change ON runs (change)",
+        "CREATE INDEX by_expiry ON runs (deadline + keep)",
+        "CREATE TABLE batches (run TEXT REFERENCES runs ON DELETE CASCADE, number INTEGER,"
+        " text TEXT, PRIMARY KEY (run, number))",
+        "CREATE TABLE followers (run TEXT REFERENCES runs ON DELETE CASCADE, process TEXT,"
+        " until REAL, PRIMARY KEY (run, process))",
+        "CREATE TABLE changes (last INTEGER)",
+        "INSERT INTO changes VALUES (0)",
+    ],
+)
+
+POLL = 0.01
+
+_MOST_IDS = 900  # An older SQLite takes 999 parameters.
+_OPEN = "NOT ended AND deadline > ?"
+_CHANGE = "change = (SELECT last FROM changes)"
+_DUE = "FROM runs WHERE deadline + keep <= ?1 AND followed <= ?1"
+
+
+class SQLiteStore:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._process = secrets.token_hex(8)
+        # Two, so that a writer that waits for the file holds up no follower and no stop.
+        self._reader = Connection(path, FORMAT)
+        self._writer = Connection(path, FORMAT)
+        self._seen = 0
+
+    def check(self) -> None:
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.isfile(self._path) and not os.path.getsize(self._path):
+                    os.chmod(self._path, 0o600)  # Someone made it for us, as `touch` does.
+            with self._writer.use():
+                pass
+        except database.ERRORS as error:
+            why = getattr(error, "strerror", error)
+            raise ConfigError(f"cannot open the store {self._path}: {why}") from None
+        self.close()
+
+    def create(self, run: str, owner: str, linger: float | None, keep: float, start: bool) -> None:
+        wait = limits.UNCLAIMED if linger is None else linger
+        with self._writing() as (db, now):
+            deadline = now + (limits.LEASE if start else wait)
+            db.execute(
+                "INSERT INTO runs (id, owner, linger, keep, claimed, started, deadline, followed)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                [run, owner, linger, keep, start, start, deadline, now],
+            )
+
+    def claim(self, run: str) -> bool:
+        with self._writing() as (db, now):
+            first = db.execute("UPDATE runs SET claimed = 1 WHERE id = ? AND NOT claimed", [run])
+            if not first.rowcount:
+                return False
+            start = f"UPDATE runs SET started = 1, deadline = ? WHERE {_OPEN} AND id = ?"
+            db.execute(start, [now + limits.LEASE, now, run])
+            return True
+
+    def append(self, batches: Sequence[Batch]) -> Collection[str]:
+        refused = []
+        with self._writing() as (db, now):
+            db.execute("UPDATE changes SET last = last + 1")
+            for run, number, text, last in batches:
+                updated = db.execute(
+                    f"UPDATE runs SET batches = ?, ended = ?, deadline = ?, {_CHANGE}"
+                    f" WHERE {_OPEN} AND id = ? AND batches = ?",
+                    [number, last, now if last else now + limits.LEASE, now, run, number - 1],
+                )
+                if updated.rowcount:
+                    db.execute("INSERT INTO batches VALUES (?, ?, ?)", [run, number, text])
+                else:
+                    refused.append(run)
+        return refused
+
+    def renew(self, runs: Collection[str]) -> None:
+        with self._writing() as (db, now):
+            for chosen, ids in _groups(runs):
+                renew = f"UPDATE runs SET deadline = ? WHERE {_OPEN} AND {chosen}"
+                db.execute(renew, [now + limits.LEASE, now, *ids])
+
+    def follow(self, runs: Collection[str], seconds: float) -> None:
+        with self._writing() as (db, now):
+            for chosen, ids in _groups(runs):
+                db.execute(
+                    f"INSERT OR REPLACE INTO followers SELECT id, ?, ? FROM runs WHERE {chosen}",
+                    [self._process, now + seconds, *ids],
+                )
+                latest = "SELECT max(until) FROM followers WHERE run = id"
+                db.execute(f"UPDATE runs SET followed = ({latest}) WHERE {chosen}", ids)
+                db.execute(
+                    "UPDATE runs SET deadline = followed + coalesce(linger, ?)"
+                    f" WHERE NOT started AND {_OPEN} AND {chosen}",
+                    [limits.UNCLAIMED, now, *ids],
+                )
+
+    def stop(self, run: str) -> None:
+        with self._writing() as (db, now):
+            db.execute("UPDATE changes SET last = last + 1")
+            db.execute(
+                f"UPDATE runs SET stopped = 1, {_CHANGE},"
+                f" deadline = CASE WHEN started THEN deadline ELSE ? END WHERE {_OPEN} AND id = ?",
+                [now, now, run],
+            )
+
+    def states(self, runs: Collection[str]) -> dict[str, State]:
+        now = time.time()  # Before the rows, or a pause here would make a live lease look lapsed.
+        select = f"SELECT id, {', '.join(State._fields[1:])} FROM runs WHERE "
+        rows = [row for chosen, ids in _groups(runs) for row in self._rows(select + chosen, *ids)]
+        return {run: State(now, *fields) for run, *fields in rows}
+
+    def read(self, run: str, after: int) -> tuple[State | None, list[str]]:
+        state = self.states([run]).get(run)
+        if state is None or state.batches <= after:
+            return state, []
+        select = "SELECT text FROM batches WHERE run = ? AND number BETWEEN ? AND ? ORDER BY number"
+        rows = self._rows(select, run, after + 1, min(state.batches, after + limits.PAGE))
+        return state, [text for (text,) in rows]
+
+    def changed(self) -> Collection[str]:
+        time.sleep(POLL)
+        changes = dict(self._rows("SELECT id, change FROM runs WHERE change > ?", self._seen))
+        self._seen = max(changes.values(), default=self._seen)
+        return changes
+
+    def sweep(self) -> bool:
+        if self._rows(f"SELECT 1 {_DUE} LIMIT 1", time.time()):
+            with self._writing() as (db, now):
+                db.execute(f"DELETE {_DUE}", [now])
+        return bool(self._rows("SELECT 1 FROM runs LIMIT 1"))
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+    def _rows(self, select: str, *values: object) -> list[Any]:
+        with self._using(self._reader) as db:
+            return db.execute(select, values).fetchall()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[tuple[sqlite3.Connection, float]]:
+        """Yield a transaction and its time."""
+        with self._using(self._writer) as db:
+            db.execute("BEGIN IMMEDIATE")
+            with db:
+                yield db, time.time()
+
+    @contextlib.contextmanager
+    def _using(self, connection: Connection) -> Iterator[sqlite3.Connection]:
+        try:
+            with connection.use() as db:
+                yield db
+        except (*database.ERRORS, ConfigError) as error:
+            raise StoreError(f"the store {self._path} failed: {error}") from None
+
+
+def _groups(runs: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield conditions that together choose `runs`, each with its parameters."""
+    ids = list(runs)
+    for start in range(0, len(ids), _MOST_IDS):
+        some = ids[start : start + _MOST_IDS]
+        yield f"id IN ({','.join('?' * len(some))})", some
