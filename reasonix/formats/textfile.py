@@ -7,6 +7,7 @@ import contextlib
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, BinaryIO
 
@@ -19,6 +20,15 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
+
+_NON_ASCII_WORD = re.compile(r"(?<![A-Za-z])[A-Za-z]*[^\0-\x7f][A-Za-z\x80-\U0010ffff]*")
+#: What Western text puts between words, and what it puts only before or after one.
+_BETWEEN = re.compile("[\xa0\xad«»‘’“”–—…•·´€®™©°×]")
+_BEFORE, _AFTER = "¿¡„‚‹£¥§±µ¼½¾", "›¢£¥ªº¹²³¼½¾†‡‰"
+_LETTER = "À-ÖØ-öø-ÿŠšŒœŽžŸ"
+_WESTERN_WORD = re.compile(
+    rf"(?!.*[{_LETTER}]{{4}})(?=.*[A-Za-z])[A-Za-z{_LETTER}]+|[Þþ][{_LETTER}]{{1,2}}|º[CF]|(.)\1*|"
+)
 
 
 def encoding_of(file: BinaryIO) -> str:
@@ -40,6 +50,40 @@ def encoding_of(file: BinaryIO) -> str:
     return "cp1252" if broken > sound - broken else "utf-8"
 
 
+def sure_encoding_of(file: BinaryIO, declared: str | None = None) -> str | None:
+    """Return the encoding that a BOM names, else `declared`, else one that the text bears out.
+
+    Any bytes decode as Windows-1252, so None says that they do not read as a Western language.
+    """
+    encoding = encoding_of(file)
+    if declared is not None and encoding not in _BOMS.values():
+        try:
+            "a".encode(declared)
+        except (LookupError, ValueError):
+            raise ConfigError(f"{declared!r} is not an encoding. Try gbk or cp1251.") from None
+        return codecs.lookup(declared).name
+    file.seek(0)
+    return None if encoding == "cp1252" and not _reads_as_western(file) else encoding
+
+
+def _reads_as_western(file: BinaryIO) -> bool:
+    """Other scripts come out as words of accents alone, or with signs between their letters."""
+    words = odd = 0
+    while words < 10_000 and (block := file.read(2**16)):
+        for word in _NON_ASCII_WORD.findall(block.decode("cp1252", "replace")):
+            parts = [part.lstrip(_BEFORE).rstrip(_AFTER) for part in _BETWEEN.split(word)]
+            words += 1
+            odd += _is_jumble(word) or not all(map(_WESTERN_WORD.fullmatch, parts))
+    return odd * 5 <= words
+
+
+def _is_jumble(word: str) -> bool:
+    """Tell whether signs and accents stand together with no plain letter, as in Chinese."""
+    core = set(word) - set("\xa0«»‘’“”„…")
+    has_accent = re.search(f"[{_LETTER}]", word) is not None
+    return len(core) > 1 and has_accent and not re.search("[A-Za-zÞþ]", word[:40])
+
+
 def decode(data: bytes) -> str:
     return data.decode(encoding_of(io.BytesIO(data)), "replace")
 
@@ -53,12 +97,16 @@ def unfenced(lines: Iterable[str]) -> Iterator[str]:
         yield "\n" if fenced and line.startswith("```") else line
 
 
-def read(path: str | os.PathLike[str]) -> str:
+def read(path: str | os.PathLike[str], *, sure: bool = False) -> str:
+    """With `sure`, a file whose encoding is in doubt is refused."""
     try:
         with open(path, "rb") as file:
-            return "".join(unfenced(io.StringIO(decode(file.read()), newline=None)))
+            data = file.read()
     except OSError as error:
         raise ConfigError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+    if sure and sure_encoding_of(io.BytesIO(data)) is None:
+        raise ConfigError(f"{os.fspath(path)} is not UTF-8 or Windows-1252. Save it as UTF-8.")
+    return "".join(unfenced(io.StringIO(decode(data), newline=None)))
 
 
 @contextlib.contextmanager

@@ -88,7 +88,7 @@ def test_json_lines_keep_their_values(batch, tmp_path):
         ({"prompt": "{txet}"}, "txet"),
         ({"out": "./in.csv"}, "is the input"),
         ({"out": "."}, "regular file"),
-        ({"out": "out.xlsx"}, ".csv"),
+        ({"out": "out.xls"}, ".csv"),
         ({"out": "no/folder.csv"}, "cannot open"),
     ],
 )

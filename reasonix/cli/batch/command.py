@@ -6,25 +6,21 @@ import argparse
 import collections
 import contextlib
 import itertools
-import os
-import shutil
 import sys
-import tempfile
 
 import tqdm
 
 from ...batch import run_many
-from ...errors import ConfigError, ReasonixError
-from ...formats import textfile
+from ...errors import ReasonixError
 from .. import options
 from ..terminal import note
-from .report import Report, status_of
-from .table import Table
+from .report import Report, check_output, status_of
+from .table import Table, add_input_flags
 from .template import Template
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help="a CSV, TSV, JSON Lines or plain text file")
+    add_input_flags(parser)
     parser.add_argument("--prompt", required=True, help="with placeholders, such as {text}")
     parser.add_argument("-o", "--output", required=True, help="a .csv, .tsv or .jsonl file")
     options.add_model_flags(parser)
@@ -35,9 +31,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     template = Template(args.prompt)
-    table, schema = Table(args.input, template.names), options.schema_from(args)
+    table = Table(args.input, template.names, encoding=args.encoding, sheet=args.sheet)
+    schema = options.schema_from(args)
     journal = f"{args.output}.journal"
-    _check_output(args.output, journal, args.input)
+    check_output(args.output, journal, args.input)
+    report = Report(args.output, table, schema)
     rows, asked = itertools.tee(table)
     outcomes = run_many(
         options.agent_from(args, announce=False),
@@ -52,30 +50,26 @@ def run(args: argparse.Namespace) -> int:
         note(f"the header is row {table.skipped + 1}; the rows above it are left out")
     counts: collections.Counter[str] = collections.Counter()
     first_error = None
-    # The draft has no name, so that not even kill -9 leaves one behind.
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="") as draft:
-        report = Report(draft, args.output, table, schema)
-        bar = tqdm.tqdm(total=table.size, unit="row", disable=not sys.stderr.isatty())
-        try:
-            with bar, contextlib.closing(outcomes):
-                for outcome, row in zip(outcomes, rows):
-                    report.write(row, outcome)
-                    status = status_of(outcome)
-                    counts[status] += 1
-                    if status == "failed":
-                        first_error = first_error or outcome.error
-                    counts["resumed"] += outcome.resumed
-                    usage = getattr(outcome.result or outcome.error, "usage", None)
-                    if usage and not outcome.resumed:
-                        counts["tokens"] += usage.input_tokens + usage.output_tokens
-                    bar.set_postfix(failed=counts["failed"], tokens=counts["tokens"], refresh=False)
-                    bar.update()
-        except KeyboardInterrupt:
-            note("stopped. Finished rows are kept: the same command goes on from here.")
-            raise
-        draft.seek(0)
-        with textfile.replacing(args.output) as file:
-            shutil.copyfileobj(draft, file)
+    bar = tqdm.tqdm(total=table.size, unit="row", disable=not sys.stderr.isatty())
+    try:
+        with bar, contextlib.closing(outcomes):
+            for outcome, row in zip(outcomes, rows):
+                report.write(row, outcome)
+                status = status_of(outcome)
+                counts[status] += 1
+                if status == "failed":
+                    first_error = first_error or outcome.error
+                counts["resumed"] += outcome.resumed
+                usage = getattr(outcome.result or outcome.error, "usage", None)
+                if usage and not outcome.resumed:
+                    counts["tokens"] += usage.input_tokens + usage.output_tokens
+                bar.set_postfix(failed=counts["failed"], tokens=counts["tokens"], refresh=False)
+                bar.update()
+    except KeyboardInterrupt:
+        note("stopped. Finished rows are kept: the same command goes on from here.")
+        raise
+    table.check_unchanged()
+    report.save()
     kinds = ("ok", "truncated", "filtered", "empty", "failed")
     tally = ", ".join(
         f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind in ("ok", "failed")
@@ -89,13 +83,3 @@ def run(args: argparse.Namespace) -> int:
             f"the same command tries the failed rows again. The first: {first_error}"
         )
     return 0
-
-
-def _check_output(output: str, journal: str, source: str) -> None:
-    for path in filter(os.path.exists, (output, journal)):
-        if os.path.samefile(path, source):
-            raise ConfigError(f"{path} is the input. Choose another name for the output.")
-        if not os.path.isfile(path):
-            raise ConfigError(f"{path} is not a regular file")
-    if output == "-" or output.lower().endswith((".xlsx", ".xls", ".ods")):
-        raise ConfigError("the output must be a .csv, .tsv or .jsonl file")

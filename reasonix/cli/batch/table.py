@@ -1,77 +1,70 @@
-"""A batch's input file, as people save it: CSV, TSV, JSON Lines or plain lines.
+"""An input file as rows under named columns.
 
-The file is read once to check it, before any request is paid for, and again for its rows.
+All of it is checked and copied before any request is paid for, and the rows come from the copy.
 """
 
 from __future__ import annotations
 
-import contextlib
-import csv
-import itertools
+import argparse
+import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from ...batch.spool import Spool
 from ...errors import ConfigError
-from ...formats import jsontext, textfile
 from .template import fold
+from .text import TextFile
+from .workbook import Workbook
 
-MAX_CELL = 16 * 2**20
-HEADER_WITHIN = 50
+_ZIP = b"PK\x03\x04"
+_NOT_READ = {
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
+    b"%PDF-": "a PDF",
+    b"\x1f\x8b": "compressed",
+}
 
-JSON_LINES = (".jsonl", ".ndjson", ".json")
-DELIMITED = (".csv", ".tsv", ".tab")
-
-_DELIMITERS = ",;\t|"
-_ONE_COLUMN = "\x1f"  # A delimiter that no text holds, so that a lone column may hold any other.
-_NOT_TEXT = {b"PK\x03\x04": "a workbook or archive", b"\xd0\xcf\x11\xe0": "a workbook"}
-_NOT_TEXT |= {b"%PDF-": "a PDF", b"\x1f\x8b": "compressed"}
-
-#: A row's values by the index of their column. Only JSON Lines leaves some out.
+#: A row's values by the index of their column. Some may be left out.
 Row = dict[int, Any]
 
 
-class _Header(NamedTuple):
-    cells: list[str]
-    position: int
-    delimiter: str
-    padded: bool
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", help="a CSV, TSV, .xlsx, JSON Lines or plain text file")
+    parser.add_argument("--encoding", metavar="NAME", help="the input's, such as gbk or cp1251")
+    parser.add_argument("--sheet", metavar="NAME", help="a workbook's sheet, by name or number")
 
 
 class Table:
     """`wanted` are the columns that must be there, by their folded names."""
 
-    def __init__(self, path: str, wanted: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        path: str,
+        wanted: Mapping[str, str],
+        *,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> None:
         self.path = path
-        self.encoding = _encoding(path)
-        self.columns: list[str] = []
-        csv.field_size_limit(MAX_CELL)
-        suffix = os.path.splitext(path)[1].lower()
-        self.is_json = suffix in JSON_LINES or (suffix not in DELIMITED and self._looks_like_json())
-        self._header = None if self.is_json else self._find_header(wanted, suffix in DELIMITED)
-        if not self.is_json:
-            self.columns = (
-                [cell.strip() for cell in self._header.cells] if self._header else ["text"]
-            )
-        self.size = 0
+        self._digest = _digest(path)
+        source = _source(path, wanted, encoding, sheet)
+        self.encoding, self.delimiter = source.encoding, source.delimiter
+        self.is_json = source.is_json
+        #: How many rows stand above the header.
+        self.skipped = source.skipped
+        #: The sheet that was picked from several.
+        self.sheet = source.sheet if isinstance(source, Workbook) and source.has_choice else None
+        self._rows: Spool[Row] = Spool()
         used: set[int] = set()
-        for row in self:
-            self.size += 1
+        for row in source.rows():
+            self._rows.append(row)
             used.update(index for index, value in row.items() if value != "")
+        self.size, self.columns = len(self._rows), source.columns
         if not self.size:
             raise ConfigError(f"{path} has no rows")
         #: The columns to keep: spreadsheets add nameless, empty ones.
         self.kept = [i for i, name in enumerate(self.columns) if name or i in used]
         self._wanted = {name: self._locate(name, typed) for name, typed in wanted.items()}
-
-    @property
-    def delimiter(self) -> str | None:
-        return self._header.delimiter if self._header else None
-
-    @property
-    def skipped(self) -> int:
-        """How many rows stand above the header."""
-        return self._header.position if self._header else 0
 
     def values(self, row: Row) -> dict[str, Any]:
         """Return the wanted values of a row, by folded name."""
@@ -81,115 +74,15 @@ class Table:
         }
 
     def __iter__(self) -> Iterator[Row]:
-        with self._open() as file:
-            if self.is_json:
-                yield from self._json_rows(file)
-            elif self._header:
-                yield from self._delimited_rows(file, self._header)
-            else:
-                yield from ({0: line.strip()} for line in file if line.strip())
+        yield from self._rows
+        self.check_unchanged()
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Iterator[str]]:
-        try:
-            with open(self.path, encoding=self.encoding) as file:
-                yield textfile.unfenced(file)
-        except UnicodeError:
+    def check_unchanged(self) -> None:
+        if not os.path.isfile(self.path) or _digest(self.path) != self._digest:
             raise ConfigError(
-                f"{self.path} is not valid {self.encoding}. Save it as UTF-8."
-            ) from None
-
-    def _looks_like_json(self) -> bool:
-        with self._open() as file:
-            return (
-                jsontext.parse_object(next((line for line in file if line.strip()), "")) is not None
+                f"{self.path} changed during the run. Run the command again: "
+                "finished rows that are still the same cost nothing."
             )
-
-    def _find_header(self, wanted: Mapping[str, str], must: bool) -> _Header | None:
-        """Return the first row that names the wanted columns, split the way that gives most."""
-        found: list[_Header] = []
-        likely: list[tuple[int, list[str]]] = [(0, [])]
-        for delimiter, padded in itertools.product(_DELIMITERS, (False, True)):
-            rows = self._first_rows(delimiter, padded)
-            likely += rows[:3]
-            fitting = [wanted.keys() <= set(map(fold, cells)) for _, cells in rows]
-            if any(fitting):
-                # The next row too, because a title may happen to be the name of a column.
-                first = fitting.index(True)
-                candidates = itertools.compress(rows[first : first + 2], fitting[first:])
-                position, cells = max(candidates, key=lambda row: _filled(row[1]) > 1)
-                spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-                # Right below a row that is as full, it is data that happens to hold the names.
-                if _filled(dict(rows).get(position - 1, [])) < max(2, _filled(cells)):
-                    found.append(_Header(cells, position, delimiter, padded or spaced))
-        best = min(found, key=lambda h: (-len(h.cells), h.position), default=None)
-        if (
-            wanted.keys() == {"text"}
-            and not must
-            and (not best or best.position or len(best.cells) < 2 or best.delimiter != "\t")
-        ):
-            return None
-        if best is None:
-            widest = max(likely, key=lambda row: (len(row[1]), -row[0]))[1]
-            absent = [typed for name, typed in wanted.items() if name not in map(fold, widest)]
-            names = ", ".join(f"{{{name}}}" for name in absent)
-            plain = "" if must else " A file of plain lines has only {text}."
-            raise ConfigError(
-                f"{self.path} has no header with a column for {names}. "
-                f"It seems to have: {', '.join(widest)[:300] or 'nothing'}.{plain}"
-            )
-        return best if len(best.cells) > 1 else best._replace(delimiter=_ONE_COLUMN)
-
-    def _first_rows(self, delimiter: str, padded: bool) -> list[tuple[int, list[str]]]:
-        """Return the rows among which the header must be, with their positions."""
-        rows: list[tuple[int, list[str]]] = []
-        with self._open() as file, contextlib.suppress(csv.Error):
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=padded)
-            rows += enumerate(itertools.islice(reader, HEADER_WITHIN))
-        return [(position, cells) for position, cells in rows if "".join(cells).strip()]
-
-    def _delimited_rows(self, lines: Iterable[str], header: _Header) -> Iterator[Row]:
-        rows = csv.reader(
-            lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True
-        )
-        width, start = len(header.cells), 1
-        try:
-            for position, cells in enumerate(rows):
-                if position > header.position and any(cell.strip() for cell in cells):
-                    if any(cell.strip() for cell in cells[width:]):
-                        raise csv.Error(f"{len(cells)} cells under a header of {width}")
-                    if header.delimiter == "\t" and any("\n" in c and "\t" in c for c in cells):
-                        raise csv.Error("a quote opens a cell that takes in the next rows")
-                    yield dict(enumerate([*cells, *[""] * width][:width]))
-                start = rows.line_num + 1
-        except csv.Error as error:
-            raise ConfigError(
-                f"{self.path}, line {start}: {error}. "
-                'Put a cell that holds a separator or a quote in quotes, and double its own (").'
-            ) from None
-
-    def _json_rows(self, lines: Iterator[str]) -> Iterator[Row]:
-        places = {name: index for index, name in enumerate(self.columns)}
-        for value in self._json_values(lines):
-            record = value if isinstance(value, dict) else {"text": value}
-            for name in record:
-                if places.setdefault(name, len(places)) == len(self.columns):
-                    self.columns.append(name)
-            yield {places[name]: item for name, item in record.items()}
-
-    def _json_values(self, lines: Iterator[str]) -> Iterator[Any]:
-        for number, line in enumerate(lines, 1):
-            text = line.lstrip("\ufeff").strip().removesuffix(",")
-            try:
-                if text.startswith("["):  # One array of all the rows, which has to fit in memory.
-                    yield from jsontext.parse(line + "".join(lines))
-                elif text and not text.startswith(("#", "//")):
-                    yield jsontext.parse(text)
-            except ValueError as error:
-                raise ConfigError(
-                    f"{self.path}, line {number + getattr(error, 'lineno', 1) - 1}: "
-                    f"{getattr(error, 'msg', error)}. JSON Lines has one whole object on each line."
-                ) from None
 
     def _locate(self, name: str, typed: str) -> list[int]:
         alike = [i for i, column in enumerate(self.columns) if fold(column) == name]
@@ -206,21 +99,29 @@ class Table:
         return exact or alike
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _encoding(path: str) -> str:
+def _digest(path: str) -> bytes:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ConfigError(f"{path} is not a regular file")
+    digest = hashlib.sha256()
     try:
         with open(path, "rb") as file:
-            start = file.read(8)
-            file.seek(0)
-            encoding = textfile.encoding_of(file)
+            while block := file.read(2**20):
+                digest.update(block)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    for mark, kind in _NOT_TEXT.items():
+    return digest.digest()
+
+
+def _source(
+    path: str, wanted: Mapping[str, str], encoding: str | None, sheet: str | None
+) -> TextFile | Workbook:
+    with open(path, "rb") as file:
+        start = file.read(8)
+    for mark, kind in _NOT_READ.items():
         if start.startswith(mark):
-            raise ConfigError(f"{path} is {kind}, not text. Save it as CSV.")
-    return encoding
+            raise ConfigError(f"{path} is {kind}. Save it as CSV, or as a plain .xlsx file.")
+    if start.startswith(_ZIP):
+        return Workbook(path, wanted, sheet)
+    if sheet is not None:
+        raise ConfigError(f"--sheet is for a workbook, and {path} is text")
+    return TextFile(path, wanted, encoding)

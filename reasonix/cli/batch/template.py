@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...errors import ConfigError, ReasonixError
-from ...formats import jsontext
+from .cells import as_text
 
 # Not str.format: a prompt may show JSON, and a name must not reach an attribute.
 _BRACES = re.compile(r"\{(\{.*?\})\}|\{([^{}\"'\n]*[^\s{}\"'][^{}\"'\n]*)\}", re.DOTALL)
@@ -26,20 +26,20 @@ class EmptyRow(ReasonixError):
 
 
 class Template:
-    def __init__(self, text: str) -> None:
+    """With `constant`, it may have no placeholder."""
+
+    def __init__(self, text: str, *, constant: bool = False) -> None:
         self._text = text
         #: The placeholders as they were typed, by their folded names.
         self.names = {fold(name): name for _, name in _BRACES.findall(text) if name}
-        if not self.names:
+        if not self.names and not constant:
             raise ConfigError("the prompt needs a placeholder for a column, such as {text}")
 
-    def fill(self, values: Mapping[str, Any]) -> str:
-        """Return the prompt for a row's `values`, which are keyed by folded names."""
-        texts = {name: as_text(values.get(name)) for name in self.names}
-        if not "".join(texts.values()).strip():
+    def is_empty(self, values: Mapping[str, Any]) -> bool:
+        return not any(as_text(values.get(name)).strip() for name in self.names)
+
+    def fill(self, values: Mapping[str, Any], *, even_empty: bool = False) -> str:
+        """Return the text for a row's `values`, which are keyed by folded names."""
+        if not even_empty and self.is_empty(values):
             raise EmptyRow("not sent: every cell that the prompt uses is empty")
-        return _BRACES.sub(lambda match: match[1] or texts[fold(match[2])], self._text)
-
-
-def as_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else jsontext.compact(value)
+        return _BRACES.sub(lambda match: match[1] or as_text(values[fold(match[2])]), self._text)

@@ -1,0 +1,79 @@
+"""A JSON Schema in one line: ``mood: happy|unhappy, stars: int, reason``."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from ..errors import ConfigError
+
+_TYPES = {
+    **dict.fromkeys(("str", "string", "text"), "string"),
+    **dict.fromkeys(("int", "integer"), "integer"),
+    **dict.fromkeys(("float", "number"), "number"),
+    **dict.fromkeys(("bool", "boolean"), "boolean"),
+}
+_NAME = re.compile(r"\w[\w -]*").fullmatch
+_LIST = re.compile(r"(?:list)?\[([^\[\]]*)\]", re.IGNORECASE).fullmatch
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}").fullmatch
+_EXAMPLE = 'Write fields as in "mood: happy|unhappy, stars: int, tags: [str], reason".'
+
+
+def is_short(text: str) -> bool:
+    """Tell a short schema from JSON, and from the name of a file, even one that is missing."""
+    if text.lstrip().startswith(("{", "[")) or os.path.exists(text):
+        return False
+    if text.lower().endswith(".json") or "\\" in text:
+        return False
+    return re.search("[:,]", text) is not None or re.search("[./]", text) is None
+
+
+def parse(text: str) -> dict[str, Any]:
+    """Return the schema of an object in which every field is required."""
+    properties: dict[str, Any] = {}
+    for field in filter(str.strip, re.split("[,;\n]", text)):
+        name, colon, kind = (part.strip() for part in field.partition(":"))
+        nullable = name.endswith("?") or kind.endswith("?")
+        name, kind = name.removesuffix("?").strip(), kind.removesuffix("?").strip()
+        if not _NAME(name):
+            raise _mistake(f"{name[:60]!r} is not the name of a field")
+        if name in properties:
+            raise _mistake(f"the field {name} is there twice")
+        schema = _kind(name, kind if colon else "str")
+        properties[name] = {"anyOf": [schema, {"type": "null"}]} if nullable else schema
+    if not properties:
+        raise _mistake("it names no field")
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _kind(name: str, kind: str) -> dict[str, Any]:
+    if items := _LIST("[str]" if kind.lower() == "list" else kind):
+        return {"type": "array", "items": _kind(name, items[1].strip())}
+    if kind.lower() in _TYPES:
+        return {"type": _TYPES[kind.lower()]}
+    if "|" not in kind:
+        raise _mistake(f"{name} has the type {kind[:60]!r}, which is not str, int, float or bool")
+    return _choices(name, [choice.strip().strip("\"'") for choice in kind.split("|")])
+
+
+def _choices(name: str, choices: list[str]) -> dict[str, Any]:
+    if not all(choices):
+        raise _mistake(f"{name} has an empty choice")
+    if any(re.search(r"[\[\]]|: ", choice) for choice in choices):
+        raise _mistake(f"a comma or a bracket is missing after the choices of {name}")
+    if {choice.lower() for choice in choices} <= {*_TYPES, "null", "none"} - {"text", "number"}:
+        raise _mistake(f"{name} can have one type. For a value that may be null, write int?")
+    distinct = list(dict.fromkeys(choices))
+    if all(map(_INTEGER, distinct)):
+        return {"type": "integer", "enum": list(map(int, distinct))}
+    return {"type": "string", "enum": distinct}
+
+
+def _mistake(what: str) -> ConfigError:
+    return ConfigError(f"--schema: {what}. {_EXAMPLE}")
