@@ -7,7 +7,6 @@ other rows found down, and comes back to that only if the rest fail too.
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Generator, Sequence
 
 from .. import observe
@@ -54,6 +53,7 @@ class Fallback:
         self._providers = list(providers)
         self._cancel = cancel
         self._pacer = Pacer.of(cancel)
+        self._final: Choice | None = None  # The newest of the provider that is last in order.
 
     @property
     def current(self) -> Provider:
@@ -61,7 +61,7 @@ class Fallback:
 
     def choices(self) -> Generator[Choice, None, None]:
         """Yield the providers for one turn. The caller gives each up before it takes the next."""
-        before = None
+        before, last, self._final = None, self._providers[-1], None
         choices = self._in_order() if self._pacer is None else self._by_health(self._pacer)
         try:
             for choice in choices:
@@ -70,10 +70,21 @@ class Fallback:
                 # It keeps the run: its signatures and its prompt cache are in play now.
                 while self._providers[0] is not choice.provider:
                     self._providers.append(self._providers.pop(0))
+                if choice.provider is last:
+                    self._final = choice
                 yield choice
                 before = choice
         finally:
             choices.close()
+
+    def verdict(self, error: ReasonixError) -> ReasonixError:
+        """Return what a turn ends with: if all are down, the error of the last in the list.
+
+        A batch may have asked the first one last, and its spent quota is no reason to stop.
+        """
+        if is_unavailable(error) and self._final is not None:
+            return self._final.failure or error
+        return error
 
     def _in_order(self) -> Generator[Choice, None, None]:
         for number, provider in enumerate(list(self._providers), 1):
@@ -165,8 +176,7 @@ class _PacedChoice(Choice):
         return taken
 
     def _is_in_vain(self) -> bool:
-        """Tell whether the provider rests, for another reason than that this is its probe."""
-        return time.monotonic() < self._lane.health.until and self._can_leave()
+        return self._lane.health.rest_left > 0 and self._can_leave()
 
     def _can_leave(self) -> bool:
         return any(not lane.health.resting for lane in self._others)
@@ -183,5 +193,5 @@ def _best(lanes: Sequence[Lane]) -> tuple[Lane, Visit]:
     for lane in lanes:
         if visit := lane.health.visit():
             return lane, visit
-    soonest = min(lanes, key=lambda lane: lane.health.until)
+    soonest = min(lanes, key=lambda lane: lane.health.rest_left)
     return soonest, Visit(soonest.health)

@@ -62,12 +62,13 @@ class Health:
 
     @property
     def resting(self) -> bool:
-        until = self._until
-        return until is not None and (time.monotonic() < until or self._probe.locked())
+        """It counts as resting while its probe is under way."""
+        return self.rest_left > 0 or (not self.well and self._probe.locked())
 
     @property
-    def until(self) -> float:
-        return self._until or 0.0
+    def rest_left(self) -> float:
+        until = self._until
+        return 0.0 if until is None else max(0.0, until - time.monotonic())
 
     @property
     def busy(self) -> int:
@@ -116,7 +117,7 @@ class Visit:
         asked = refusal.retry_after if refusal else None
         seconds = min(asked, MAX_REST) if asked else health._next_rest
         health._rests += 1
-        health._until = max(health.until, time.monotonic() + seconds)
+        health._until = time.monotonic() + max(seconds, health.rest_left)
         self._end_probe()
 
     def end(self) -> None:

@@ -13,6 +13,7 @@ import attrs
 from ..checks import check_number
 from ..chunks import Chunk, Done
 from ..errors import CancelledError, ConfigError, ReasonixError, StreamInterruptedError
+from ..observe import log, summary
 from ..prices import Price
 from ..providers.provider import Provider
 from ..request import Request
@@ -109,6 +110,16 @@ class Pool(Provider):
         with contextlib.ExitStack() as stack:
             for member in self.members:
                 stack.callback(member.close)
+
+    def _learn(self, cancel: threading.Event) -> None:
+        for member in self._members().all:
+            try:
+                if not member.health.resting:
+                    member.provider._learn(cancel)
+            except ReasonixError as error:
+                if not is_members_fault(error):
+                    raise
+                log.warning("cannot ask %s its price (%s)", member.provider.name, summary(error))
 
     def _count_tokens(self, request: Request, cancel: threading.Event) -> int:
         # Vendors limit this route apart, so its failures and answers tell nothing of a member.

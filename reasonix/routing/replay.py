@@ -71,9 +71,9 @@ class Replayer:
                     return (yield from self._replayed(turn, choice))
                 except ReasonixError as error:
                     turn.explain(error)
-                    if not choice.give_up(error):
-                        raise
                     failure = error
+                if not choice.give_up(failure):
+                    raise self._fallback.verdict(failure)
                 yield from turn.recover(failure)
 
     def _replayed(self, turn: _Turn, choice: Choice) -> Generator[Chunk, None, Reply]:

@@ -167,3 +167,39 @@ def test_faults_change_neither_the_history_nor_what_ran(vendor, seed):
     history, paid, _ = run(vendor, turns)
     assert len(paid) == len(set(paid)) == sum(len(turn) - 2 for turn in turns[:-1])
     assert run(vendor, faulty) == (history, paid, len(faulty))
+
+
+@pytest.mark.parametrize("shown", ["half", think("hm"), call("pay", '{"a')])
+def test_whatever_was_shown_is_restarted_before_a_fallback(shown):
+    spare = ScriptedProvider("whole")
+    seen = Seen(Agent(ScriptedProvider([shown, fail(402)]), fallback=[spare]).stream("hi"))
+    assert seen.kinds[-4:] == ["Restart", "Text", "Done", "Finished"]
+    assert isinstance(seen.of(reasonix.Restart)[0].cause, reasonix.RateLimitError)
+
+
+BAD_CALL = raw(
+    sse({"error": {"message": "Failed to call", "code": "tool_use_failed", "status_code": 400}})
+)
+
+
+@pytest.mark.parametrize("shown, restarts", [([], 0), (["Let me"], 1)])
+def test_a_call_that_groq_rejects_is_asked_for_again(server, shown, restarts):
+    server.play([*shown, BAD_CALL, cut()], "whole")
+    seen = Seen(Agent(server.connect("groq"), replay=QUICK, prefill=True).stream("hi"))
+    assert seen.chunks[-1].result.text == "whole" and seen.kinds.count("Restart") == restarts
+    assert server.requests[0].body == server.requests[1].body
+
+
+def test_calls_that_are_rejected_every_time_end_in_the_api_error(server):
+    server.play([BAD_CALL, cut()])
+    with pytest.raises(reasonix.APIError) as caught:
+        Agent(server.connect("groq"), replay=QUICK).run("hi")
+    assert (caught.value.code, len(server.requests)) == ("tool_use_failed", 3)
+
+
+def test_restarts_and_fallbacks_are_events(monkeypatch):
+    events = []
+    monkeypatch.setattr("reasonix.observe.event", lambda name, **facts: events.append(name))
+    spare = ScriptedProvider("whole")
+    Agent(ScriptedProvider(cut()), fallback=[spare], replay=Retry(attempts=1)).run("hi")
+    assert events == ["restart", "fallback"]

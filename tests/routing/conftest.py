@@ -1,0 +1,30 @@
+import contextlib
+import time
+
+import pytest
+
+from reasonix.routing import health
+from reasonix.testing import ScriptedServer
+
+
+class Clock:
+    """The time by which members rest. It moves only when it is told to."""
+
+    def __init__(self):
+        self.now = time.monotonic()
+
+    def monotonic(self):
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(health, "time", Clock())
+    return health.time
+
+
+@pytest.fixture
+def serve():
+    """Makes scripted servers."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *replies: stack.enter_context(ScriptedServer(*replies))

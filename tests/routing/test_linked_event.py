@@ -1,0 +1,84 @@
+import threading
+
+import pytest
+
+from reasonix.transport import cancel as module
+from reasonix.transport.cancel import LinkedEvent, clock_stopped
+from reasonix.transport.terms import with_terms
+
+from ..observe import PATIENCE, eventually, our_threads
+
+
+class Counted(threading.Event):
+    looks = 0
+
+    def is_set(self):
+        self.looks += threading.current_thread().name == "sleeper"
+        return super().is_set()
+
+
+def sleeping_on(event):
+    thread = threading.Thread(target=event.wait, name="sleeper", daemon=True)
+    thread.start()
+    eventually(lambda: event._sleepers)
+    return thread
+
+
+@pytest.mark.parametrize("level", range(3))
+def test_any_link_wakes_a_sleeper_who_has_not_polled_meanwhile(monkeypatch, level):
+    monkeypatch.setattr(module, "LONGEST_SLEEP", 999)
+    top = Counted()
+    middle = LinkedEvent(top)
+    chain = top, middle, LinkedEvent(with_terms(middle))
+    thread = sleeping_on(chain[-1])
+    assert not chain[-1].wait(0.05)
+    chain[level].set()
+    thread.join(PATIENCE)
+    assert not thread.is_alive() and top.looks <= 3
+    assert [event.is_set() for event in chain] == [index >= level for index in range(3)]
+    chain[level].clear()
+    assert not chain[-1].is_set()
+    eventually(lambda: "reasonix-watcher" not in our_threads())
+
+
+def test_a_parents_deadline_ends_the_wait():
+    assert LinkedEvent(LinkedEvent(threading.Event(), 0.01)).wait()
+
+
+def test_a_stopped_clock_neither_runs_out_nor_revives(monkeypatch, clock):
+    monkeypatch.setattr(module, "time", clock)
+    timed, over = LinkedEvent(threading.Event(), 5), LinkedEvent(threading.Event(), 0)
+    with clock_stopped(with_terms(LinkedEvent(timed))), clock_stopped(over):
+        clock.now += 100
+        assert not timed.is_set() and over.is_set()
+    clock.now += 4.9
+    assert not timed.is_set()
+    clock.now += 0.2
+    assert timed.is_set()
+
+
+def test_without_a_watcher_the_sleeper_looks_for_itself(monkeypatch):
+    def no_thread():
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(module, "watcher", no_thread)
+    top = threading.Event()
+    thread = sleeping_on(LinkedEvent(top))
+    top.set()
+    thread.join(PATIENCE)
+    assert not thread.is_alive()
+
+
+def test_a_parent_that_breaks_raises_in_the_sleeper_and_spares_the_watcher():
+    class Breaks(threading.Event):
+        broken = False
+
+        def is_set(self):
+            if self.broken:
+                raise EOFError
+            self.broken = True
+            return False
+
+    with pytest.raises(EOFError):
+        LinkedEvent(Breaks()).wait(PATIENCE)
+    eventually(lambda: "reasonix-watcher" not in our_threads())

@@ -1,0 +1,223 @@
+import threading
+
+import pytest
+
+import reasonix
+from reasonix import Agent, Pool, Retry
+from reasonix.routing import pacing
+from reasonix.routing.pacing import Lane, Pacer
+from reasonix.testing import call, cut, hang, refuse
+from reasonix.transport.cancel import LinkedEvent
+
+from ..observe import PATIENCE, Seen, eventually
+from .models import asked, model
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+def limited(seconds=None):
+    return refuse(429, "slow down", {"Retry-After": str(seconds)} if seconds else {})
+
+
+def rows(agent, pacer, count=1, **options):
+    cancel = pacer.carry(threading.Event())
+    return [agent.run("row", cancel=cancel, **options).text for _ in range(count)]
+
+
+def in_thread(work, *args):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(work(*args)), daemon=True)
+    thread.start()
+    return lambda: thread.join(PATIENCE) or results[0]
+
+
+@pytest.fixture
+def waits(monkeypatch, clock):
+    """Turns take no time, but move the clock. This is the list of how long each was waited for."""
+    seen, wait = [], Lane.wait
+
+    class Skips(threading.Event):
+        def wait(self, seconds):
+            clock.now += seconds
+
+    def timed(lane, cancel, leave):
+        start = clock.now
+        taken = wait(lane, Skips(), leave)
+        seen.append((lane.provider.name, round(clock.now - start, 3)))
+        return taken
+
+    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr(Lane, "wait", timed)
+    return seen
+
+
+def test_every_request_takes_a_turn_be_it_a_retry_a_replay_or_a_step(server, waits):
+    server.play(refuse(503), cut(), call("nothing"), "done")
+    assert rows(Agent(server.connect(), replay=Retry(delay=0)), Pacer(30)) == ["done"]
+    assert [seconds for _, seconds in waits] == [0, 2, 2, 2]
+
+
+def test_providers_are_paced_apart_even_under_one_name(waits):
+    pacer, one, other = Pacer(30), Agent(model("a", "ok")), Agent(model("a", "ok"))
+    for agent in one, other, one:
+        rows(agent, pacer)
+    assert [seconds for _, seconds in waits] == [0, 0, 2]
+
+
+@pytest.mark.parametrize(
+    "reply, held", [(limited(7), 7), (limited(), 1), (limited(999), 60), (refuse(402), 0)]
+)
+def test_with_no_fallback_all_rows_wait_out_a_429(server, waits, reply, held):
+    server.play(reply, "ok")
+    agent, pacer = Agent(server.connect(retry=Retry(attempts=1))), Pacer()
+    with pytest.raises(reasonix.RateLimitError):
+        rows(agent, pacer)
+    assert rows(agent, pacer, 2) == ["ok"] * 2
+    assert [seconds for _, seconds in waits] == [0, held, 0]
+
+
+def test_a_429_that_is_being_retried_holds_the_other_rows(server, waits):
+    server.play(limited(30), "ok")
+    pacer, cancel = Pacer(), threading.Event()
+    agent = Agent(server.connect(retry=Retry(notify=lambda *wait: cancel.set())))
+    with pytest.raises(reasonix.CancelledError):
+        agent.run("row", cancel=pacer.carry(cancel))
+    assert rows(agent, pacer) == ["ok"] and waits[-1][1] == 30
+
+
+def test_a_long_retry_after_sends_all_rows_to_the_fallback_until_it_is_over(server, waits, clock):
+    server.play(limited(10), "first")
+    agent, pacer = Agent(server.connect(retry=Retry()), fallback=[model("b", "b")]), Pacer()
+    assert rows(agent, pacer, 20) == ["b"] * 20 and asked(server) == [1]
+    clock.now += 10.5
+    assert rows(agent, pacer, 2) == ["first"] * 2
+    assert not any(seconds for _, seconds in waits)
+
+
+def test_the_first_row_has_all_its_retries_and_a_probe_has_none(server, clock):
+    server.play(refuse(503))
+    agent, pacer = Agent(server.connect(), fallback=[model("b", "b")]), Pacer()
+    counts = []
+    for seconds in 0, 1.9, 0.2, 3.9, 0.2:
+        clock.now += seconds
+        assert rows(agent, pacer, 3) == ["b"] * 3
+        counts += asked(server)
+    assert counts == [4, 4, 5, 5, 6]
+
+
+def test_a_row_comes_back_to_a_provider_that_it_left_early(server, waits):
+    server.play(limited(10), "first")
+    spare = model("b", refuse(503))
+    assert rows(Agent(server.connect(), fallback=[spare]), Pacer()) == ["first"]
+    assert waits == [("openai/scripted", 0), ("b", 0), ("openai/scripted", 10)]
+
+
+def test_when_all_are_down_the_error_is_the_last_ones_in_any_order_of_asking():
+    first, spare, pacer = model("a", refuse(402)), model("b", "b", refuse(503)), Pacer()
+    agent = Agent(first, fallback=[spare])
+    rows(agent, pacer)
+    for count in 2, 3:
+        assert Seen(lambda: rows(agent, pacer)).error.status == 503
+        assert asked(first, spare) == [count, count]
+
+
+def test_a_rows_own_mistake_marks_nobody_down():
+    agent, pacer = Agent(model("a", refuse(400), "a"), fallback=[model("b", "b")]), Pacer()
+    assert Seen(lambda: rows(agent, pacer)).error.status == 400 and rows(agent, pacer) == ["a"]
+
+
+def test_a_tools_429_holds_nobody(server, waits):
+    def look(context: reasonix.Context) -> str:
+        return repr(Seen(lambda: other.stream("x", cancel=context.cancel)).error)
+
+    server.play(limited(0.01), limited(999))
+    other, heard = server.connect(), []
+    agent = Agent(model("a", call("look"), "done"), tools=[look])
+    assert rows(agent, Pacer(None, lambda *news: heard.append(news))) == ["done"]
+    assert (waits, heard, asked(server)) == ([("a", 0)] * 2, [], [2])
+
+
+def test_a_pool_is_one_provider_and_only_its_last_members_429_holds(serve, waits):
+    first, second = serve(limited(50)), serve(limited(0.01), "ok")
+    heard = []
+    pool = Pool([first.connect(), second.connect()], name="pool")
+    assert rows(Agent(pool), Pacer(None, lambda *news: heard.append(news[2]))) == ["ok"]
+    assert (waits, heard) == ([("pool", 0), ("pool", 0.01)], [0.01])
+
+
+def test_the_batch_hears_of_retries_replays_and_fallbacks(server):
+    server.play(refuse(503), cut(), refuse(402))
+    heard = []
+    pacer = Pacer(None, lambda name, error, seconds: heard.append((name, type(error).__name__)))
+    rows(Agent(server.connect(), fallback=[model("b", "b")], replay=Retry(delay=0)), pacer)
+    kinds = ["APIError", "StreamInterruptedError", "RateLimitError"]
+    assert heard == [("openai/scripted", kind) for kind in kinds]
+
+
+def held(pacer, provider):
+    lane = pacer.lane(provider)
+    lane.hold_for(reasonix.RateLimitError(), 999)
+    return lane
+
+
+def test_turns_go_in_the_order_of_coming_and_a_quitter_wastes_none(monkeypatch, clock):
+    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr(pacing, "_LOOK_AROUND", 0.01)
+    lane, order = held(Pacer(60), model("a")), []
+    stops = [threading.Event() for _ in range(5)]
+    for number, stop in enumerate(stops):
+        in_thread(lambda n, stop: lane.wait(stop, bool) and order.append(n), number, stop)
+        eventually(lambda: len(lane._queue) == number + 1)  # noqa: B023
+    stops[2].set()
+    clock.now += 999
+    for count in range(1, 5):
+        eventually(lambda: len(order) == count)  # noqa: B023
+        clock.now += 1
+    assert order == [0, 1, 3, 4]
+
+
+def test_a_cancel_runs_down_the_queue(monkeypatch):
+    monkeypatch.setattr(pacing, "_LOOK_AROUND", 999)
+    provider, pacer, cancel = model("a", "a"), Pacer(), threading.Event()
+    lane, agent, stop = held(pacer, provider), Agent(provider), pacer.carry(LinkedEvent(cancel))
+    results = [in_thread(lambda: Seen(agent.stream("x", cancel=stop)).error) for _ in range(8)]
+    eventually(lambda: len(lane._queue) == 8)
+    cancel.set()
+    assert all(isinstance(result(), reasonix.CancelledError) for result in results)
+    assert not provider.requests
+
+
+@pytest.mark.parametrize("before", [[], [refuse(503)]])
+def test_a_row_leaves_the_queue_of_a_provider_that_goes_down(server, monkeypatch, before):
+    monkeypatch.setattr(pacing, "_LOOK_AROUND", 0.01)
+    server.play(*before, "first")
+    provider, pacer = server.connect(), Pacer(per_minute=0.01)
+    lane = pacer.lane(provider) if before else held(pacer, provider)
+    result = in_thread(rows, Agent(provider, fallback=[model("b", "b")]), pacer)
+    eventually(lambda: lane._queue and len(server.requests) == len(before))
+    lane.health.visit().failed(reasonix.ConnectError())
+    assert result() == ["b"] and asked(server) == [len(before)]
+
+
+def test_waiting_for_a_turn_is_no_part_of_the_timeout(monkeypatch, clock):
+    monkeypatch.setattr(pacing, "time", clock)
+    monkeypatch.setattr("reasonix.transport.cancel.time", clock)
+    monkeypatch.setattr(pacing, "_LOOK_AROUND", 0.01)
+
+    def slow(request):
+        clock.now += 6
+        return hang()
+
+    provider, pacer = model("a", call("nothing"), "done", slow), Pacer(per_minute=1)
+    lane, agent = held(pacer, provider), Agent(provider)
+    waiting, wait = threading.Event(), LinkedEvent.wait
+
+    def skip(event, seconds):
+        waiting.set()
+        clock.now += 100
+        return wait(event, 0)
+
+    monkeypatch.setattr(LinkedEvent, "wait", skip)
+    assert rows(agent, pacer, timeout=5) == ["done"] and waiting.is_set() and not lane._queue
+    with pytest.raises(reasonix.DeadlineError):
+        rows(agent, pacer, timeout=5)
