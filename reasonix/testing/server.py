@@ -107,6 +107,10 @@ class ScriptedServer(Script[ReceivedRequest]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _intercepts(self, handler: http.server.BaseHTTPRequestHandler) -> bool:
+        """Let a subclass answer a request itself, before its body is read."""
+        return False
+
 
 def _unscripted(request: ReceivedRequest) -> Step:
     if _by_path(DOCUMENTS, request.path):
@@ -158,11 +162,19 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
     server: _Listener
 
+    def do_DELETE(self) -> None:
+        if not self.server.script._intercepts(self):
+            self._send_json(404, error_body(404, "there is nothing to delete"), {})
+
     def do_GET(self) -> None:
+        if self.server.script._intercepts(self):
+            return
         self._send_json(200, {"data": [{"id": MODEL}], "models": [{"name": f"models/{MODEL}"}]}, {})
 
     def do_POST(self) -> None:
         script, path = self.server.script, self.path.partition("?")[0]
+        if script._intercepts(self):
+            return
         size = int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(size)
         if len(body) < size or "Content-Length" not in self.headers:  # The client left midway.

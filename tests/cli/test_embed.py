@@ -1,0 +1,137 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from reasonix.cli.embed_journal import Journal
+from reasonix.testing import raw, refuse
+from reasonix.testing.embeddings import vector
+
+FORMATS = Path(__file__).parent.parent / "formats"
+
+
+@pytest.fixture
+def embed(cli, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(data, *flags, name="in.txt", **how):
+        Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
+        return cli("embed", name, "-o", "out.jsonl", *model, "--dimensions", 8, *flags, **how)
+
+    return run
+
+
+def written():
+    return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
+
+
+def asked(server):
+    return [text for request in server.requests for text in request.json["input"]]
+
+
+def ok(text):
+    return {"embedding": vector(text, 8), "status": "ok", "error": None}
+
+
+@pytest.mark.parametrize(
+    "name, data",
+    [
+        ("in.txt", "café\n\nb c\n"),
+        ("in.csv", "Text\r\ncafé\r\n\r\nb c".encode("utf-8-sig")),
+        ("in.tsv", "text\ncafé\nb c".encode("utf-16")),
+        ("in.jsonl", '{"text": "café"}\n"b c"'),
+    ],
+)
+def test_each_row_gets_a_line_with_its_vector(embed, name, data):
+    ran = embed(data, name=name)
+    assert (ran.status, ran.out) == (0, "")
+    assert "2 rows: 2 ok; 0 resumed; 3 tokens; wrote out.jsonl" in ran.err
+    lines = [{key.lower(): value for key, value in line.items()} for line in written()]
+    assert lines == [{"text": text, **ok(text)} for text in ("café", "b c")]
+
+
+def test_columns_are_kept_and_a_row_without_text_is_not_sent(embed, server):
+    data = "Report\n\nid;status;title;body\n1;new;A;x\n2;old;;\n3;new;A;x\n"
+    ran = embed(data, "--text", "{title}: {body}", name="in.csv")
+    assert ran.status == 0 and "header is row 3" in ran.err and "2 ok, 1 empty" in ran.err
+    first, empty, third = written()
+    assert first == {"id": "1", "_status": "new", "title": "A", "body": "x", **ok("A: x")}
+    assert (empty["embedding"], empty["status"], third["id"]) == (None, "empty", "3")
+    assert asked(server) == ["A: x"]
+    assert embed(data, "--text", "body", name="in.csv").status == 0
+    assert written()[0]["embedding"] == vector("x", 8)
+
+
+def test_a_stopped_run_goes_on_and_pays_for_no_row_twice(embed, server):
+    rows = [f"row {n}" for n in range(100)]
+    server.play("", refuse(401))
+    ran = embed("\n".join(rows))
+    assert ran.status == 1 and "goes on from here" in ran.err and not Path("out.jsonl").exists()
+    paid = server.requests[0].json["input"]
+    server.play()
+    ran = embed("\n".join(["new", *rows]), terminal=True)
+    assert f"{len(paid)} resumed" in ran.err and "101/101" in ran.err
+    assert asked(server) == ["new", *rows[len(paid) :]]
+    assert written() == [{"text": text, **ok(text)} for text in ["new", *rows]]
+
+
+@pytest.mark.parametrize("flags", [("--purpose", "query"), ("--dimensions", 4), ("-m", "openai/b")])
+def test_vectors_that_were_asked_for_otherwise_are_not_reused(embed, server, flags):
+    assert embed("a").status == embed("a", *flags).status == embed("a").status == 0
+    assert asked(server) == ["a", "a"]
+
+
+def test_a_text_that_is_too_long_fails_alone(embed, server):
+    too_long = refuse(400, "maximum input length is 8192 tokens")
+    server.play(lambda request: too_long if "a long one" in request.json["input"] else "")
+    ran = embed("a\na long one\nb\nc\nd")
+    assert ran.status == 1 and "4 ok, 1 failed" in ran.err and "too long" in ran.err
+    assert [line["status"] for line in written()] == ["ok", "failed", "ok", "ok", "ok"]
+    assert "8192" in written()[1]["error"] and written()[4] == {"text": "d", **ok("d")}
+
+
+def test_vectors_of_two_sizes_never_share_a_file(cli, model, server, embed):
+    assert embed("a").status == 0
+    command = ("embed", "in.txt", "-o", "out.jsonl", *model)
+    assert cli(*command).status == 0
+    Path("in.txt").write_text("a\nb")
+    server.play(raw(b'{"data": [{"embedding": [1]}]}'))
+    ran = cli(*command)
+    assert ran.status == 1 and "another size" in ran.err and len(written()) == 1
+
+
+def test_an_input_that_changes_during_the_run_is_no_success(embed, server):
+    server.play(lambda request: Path("in.txt").write_text("other") and "")
+    ran = embed("a")
+    assert ran.status == 2 and "changed" in ran.err and not Path("out.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    "flags, said",
+    [
+        (("-o", "in.txt"), "is the input"),
+        (("-o", "out.csv"), "JSON Lines"),
+        (("-o", "."), "not a regular file"),
+        (("-o", "no/such/out.jsonl"), "cannot use"),
+        (("--dimensions", 0), "--dimensions"),
+        (("--text", "{body}"), "{body}"),
+        (("-m", "anthropic/m"), "no embeddings"),
+    ],
+)
+def test_a_mistake_is_named_before_any_request(embed, server, flags, said):
+    ran = embed("a", *flags)
+    assert (ran.status, server.requests) == (2, []) and said in ran.err
+
+
+def test_two_runs_do_not_share_a_journal(embed):
+    other = Journal("out.jsonl.journal", [])
+    ran = embed("a")
+    other.close()
+    assert ran.status == 2 and "another run" in ran.err
+
+
+def test_a_journal_of_version_1_resumes(embed, server):
+    shutil.copy(FORMATS / "embed-journal-1.sqlite", "out.jsonl.journal")
+    assert "2 resumed" in embed("café\nb c").err and not server.requests
+    assert written() == [{"text": text, **ok(text)} for text in ("café", "b c")]

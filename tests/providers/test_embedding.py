@@ -1,0 +1,292 @@
+import base64
+import json
+import struct
+import threading
+from decimal import Decimal
+
+import pytest
+import responses
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reasonix
+from reasonix import ProtocolError, Usage
+from reasonix.testing import cut, fail, hang, pause, raw, refuse, reset
+from reasonix.testing.embeddings import vector
+from reasonix.wires import embeddings
+from reasonix.wires.decoder import WRONG_SHAPE
+
+from ..observe import PATIENCE, eventually, our_threads, set_after
+
+TITAN, COHERE = "bedrock/amazon.titan-embed-text-v2:0", "bedrock/cohere.embed-v4:0"
+VERTEX = "/v1/projects/scripted/locations/global/publishers/google/models"
+OPENAI = {"model": "m", "input": ["a"], "encoding_format": "base64"}
+CONTENT = {"content": {"parts": [{"text": "a"}]}}
+GOOGLE = {"taskType": "RETRIEVAL_QUERY", "outputDimensionality": 8}
+#: The path and body for one query of 8 dimensions, and the most texts in a request.
+ROUTES = {
+    "openai/m": ("/v1/embeddings", {**OPENAI, "dimensions": 8}, 2048),
+    "azure/m": ("/v1/embeddings", {**OPENAI, "dimensions": 8}, 2048),
+    "llamacpp/m": ("/v1/embeddings", {**OPENAI, "dimensions": 8}, 256),
+    "mistral/m": ("/v1/embeddings", {**OPENAI, "output_dimension": 8}, 256),
+    "voyage/m": (
+        "/v1/embeddings",
+        {**OPENAI, "output_dimension": 8, "input_type": "query", "truncation": False},
+        1000,
+    ),
+    "ollama/m": (
+        "/api/embed",
+        {"model": "m", "input": ["a"], "dimensions": 8, "truncate": False},
+        256,
+    ),
+    "gemini/models/m": (
+        "/v1/models/m:batchEmbedContents",
+        {"requests": [{"model": "models/m", **CONTENT, **GOOGLE}]},
+        100,
+    ),
+    "vertex/gemini-embedding-001": (
+        f"{VERTEX}/gemini-embedding-001:predict",
+        {
+            "instances": [{"content": "a", "task_type": "RETRIEVAL_QUERY"}],
+            "parameters": {"autoTruncate": False, "outputDimensionality": 8},
+        },
+        250,
+    ),
+    "vertex/gemini-embedding-2": (
+        f"{VERTEX}/gemini-embedding-2:embedContent",
+        {**CONTENT, "embedContentConfig": {**GOOGLE, "autoTruncate": False}},
+        1,
+    ),
+    TITAN: (
+        "/v1/model/amazon.titan-embed-text-v2%3A0/invoke",
+        {"inputText": "a", "dimensions": 8, "normalize": True},
+        1,
+    ),
+    COHERE: (
+        "/v1/model/cohere.embed-v4%3A0/invoke",
+        {"texts": ["a"], "input_type": "search_query", "output_dimension": 8, "truncate": "NONE"},
+        96,
+    ),
+}
+
+
+def document(value):
+    return raw(json.dumps(value).encode())
+
+
+def packed(*numbers):
+    return base64.b64encode(struct.pack(f"<{len(numbers)}f", *numbers)).decode()
+
+
+@pytest.mark.parametrize("ref", ROUTES)
+def test_each_vendor_gets_its_own_request(server, ref):
+    made = server.connect(ref).embed("a", dimensions=8, purpose="query")
+    assert (server.requests[0].path, server.requests[0].json) == ROUTES[ref][:2]
+    assert (made.vectors, made.usage, made.usage.estimated) == (
+        [vector("a", 8)],
+        Usage(1),
+        ref == COHERE,
+    )
+
+
+@pytest.mark.parametrize("ref", ROUTES)
+def test_many_texts_are_split_by_the_vendors_limit_and_keep_their_order(server, ref):
+    texts = [f"{n} {n % 7} {n % 5}" for n in range(2 * ROUTES[ref][2] + 1)]
+    made = server.connect(ref).embed(iter(texts), dimensions=16)
+    assert made.vectors == [vector(text, 16) for text in texts]
+    assert len(server.requests) == 3
+
+
+def test_a_request_holds_no_more_bytes_than_the_vendor_takes_tokens(server):
+    server.connect("vertex").embed(["é" * 4000] * 5 + ["x" * 30_000])
+    assert sorted(len(request.json["instances"]) for request in server.requests) == [1, 1, 2, 2]
+
+
+def test_four_requests_are_in_flight_at_once_and_cancel_closes_them_all(server):
+    server.play(hang())
+    cancel = threading.Event()
+    threading.Thread(
+        target=lambda: (eventually(lambda: len(server.requests) == 4), cancel.set())
+    ).start()
+    with pytest.raises(reasonix.CancelledError):
+        server.connect(TITAN).embed(list("abcdefgh"), cancel=cancel)
+    assert len(server.requests) == 4 and server.disconnected.wait(PATIENCE)
+    assert "reasonix-embed" not in our_threads()
+
+
+def test_the_first_failure_stops_the_others_and_carries_what_was_paid(server):
+    hanging, third = threading.Event(), threading.Event()
+
+    def reply(request):
+        text = request.json["inputText"]
+        if text == "refused":
+            return [pause(set_after(third)), refuse(401)]
+        (third if text == "after" else hanging).set()
+        return "" if text == "paid" else hang()
+
+    server.play(reply)
+    provider, cancel = server.connect(TITAN, price=reasonix.Price(1000, 0)), threading.Event()
+    with pytest.raises(reasonix.AuthError) as caught:
+        provider.embed(["paid", "refused", "hangs", "hangs", "after", "never"], cancel=cancel)
+    assert (caught.value.usage, caught.value.usage.cost) == (Usage(1), Decimal("0.001"))
+    assert len(server.requests) == 5 and not cancel.is_set()
+
+
+def test_without_threads_the_caller_does_the_work(server, monkeypatch):
+    start = threading.Thread.start
+
+    def start_others(thread):
+        if thread.name == "reasonix-embed":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_others)
+    assert server.connect(TITAN).embed(["a", "b"]).vectors == [vector("a"), vector("b")]
+
+
+@pytest.mark.parametrize("fault", [refuse(429), refuse(503), reset(), cut()], ids=lambda s: s.kind)
+def test_a_passing_fault_is_retried(server, fault):
+    server.play(fault, "")
+    assert server.connect().embed("a").vectors == [vector("a")]
+    assert len(server.requests) == 2
+
+
+def test_a_server_that_takes_fewer_texts_gets_fewer(server):
+    too_many = refuse(422, "batch size 9 > maximum allowed batch size 3")
+    server.play(lambda request: too_many if len(request.json["input"]) > 3 else "")
+    assert server.connect().embed(list("abcdefghi")).vectors == list(map(vector, "abcdefghi"))
+    assert [len(request.json["input"]) for request in server.requests] == [9, 5, 3, 3, 3]
+
+
+def test_a_server_without_base64_is_asked_for_numbers(server):
+    server.play(refuse(400, "encoding_format must be float"), "")
+    assert server.connect().embed("a").vectors == [vector("a")]
+    assert "encoding_format" not in server.requests[1].json
+
+
+@pytest.mark.parametrize(
+    "status, said",
+    [
+        (400, "Invalid 'input[0]': maximum input length is 8192 tokens."),
+        (400, "Input id 0 has 10003 tokens, exceeding max 8192 tokens."),
+        (400, "the input length exceeds the context length"),
+        (400, "400 Bad Request: Too many input tokens. Max input tokens: 8192"),
+        (500, "input (902 tokens) is too large to process. increase the physical batch size"),
+    ],
+)
+def test_a_text_that_is_too_long_is_an_overflow_and_is_not_sent_again(server, status, said):
+    server.play(refuse(status, said))
+    with pytest.raises(reasonix.ContextOverflowError, match=r"\)\. Split it into shorter texts"):
+        server.connect().embed(["a", "b"])
+    assert len(server.requests) == 1
+
+
+def test_a_text_that_the_vendor_says_it_cut_is_an_overflow(server):
+    embedding = {"values": [1], "statistics": {"truncated": True}}
+    server.play(document({"predictions": [{"embeddings": embedding}]}))
+    with pytest.raises(reasonix.ContextOverflowError):
+        server.connect("vertex").embed("a")
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [{"index": 1, "embedding": [3, 4]}, {"index": 0, "embedding": packed(1, 2)}],
+        [{"index": 1, "embedding": [3, 4]}, {"embedding": [1, 2]}],
+        [{"embedding": [1, 2]}, {"embedding": [3, 4]}],
+    ],
+)
+def test_vectors_are_floats_in_the_order_of_their_index(server, items):
+    server.play(document({"data": items, "usage": {"total_tokens": 7, "cost": 2e-07}}))
+    made = server.connect("openrouter/m", price=reasonix.Price(9, 9)).embed(["a", "b"])
+    assert repr(made.vectors) == "[[1.0, 2.0], [3.0, 4.0]]"
+    assert (made.usage, made.usage.cost, made.model) == (Usage(7), Decimal("2e-7"), "m")
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        None,
+        {"index": 2, "embedding": [1]},
+        {"index": 1, "embedding": [1, 2]},
+        {"index": 1, "embedding": [None]},
+        {"index": 1, "embedding": [[1]]},
+        {"index": 1, "embedding": {}},
+        {"index": 1, "embedding": [10**400]},
+        {"index": 1, "embedding": [float("nan")]},
+        {"index": 1, "embedding": packed(float("-inf"))},
+        {"index": 1, "embedding": "AAA="},
+    ],
+    ids=lambda item: repr(item)[:50],
+)
+def test_a_wrong_count_or_size_or_number_is_a_protocol_error(server, second):
+    server.play(document({"data": [{"index": 0, "embedding": [1]}, *filter(None, [second])]}))
+    with pytest.raises(ProtocolError):
+        server.connect().embed(["a", "b"])
+
+
+def test_a_server_that_ignores_dimensions_is_found_out(server):
+    server.play(document({"data": [{"embedding": [1, 2]}]}))
+    with pytest.raises(ProtocolError, match="2 numbers, not 1"):
+        server.connect().embed("a", dimensions=1)
+
+
+def test_an_error_with_status_200_is_the_vendors_error(server):
+    server.play(fail(402, "no credit"))
+    with pytest.raises(reasonix.RateLimitError, match="no credit"):
+        server.connect().embed("a")
+
+
+def test_half_a_surrogate_pair_is_replaced(server):
+    server.connect().embed(["é", "a\ud83d"])
+    assert server.requests[0].json["input"] == ["é", "a\ufffd"]
+
+
+@responses.activate
+def test_coheres_older_answer_and_bedrocks_count_of_tokens():
+    url = "https://bedrock-runtime.us-east-1.amazonaws.com/model/cohere.embed-english-v3/invoke"
+    headers = {"X-Amzn-Bedrock-Input-Token-Count": "5"}
+    responses.post(url, json={"embeddings": [[0.5]]}, headers=headers)
+    provider = reasonix.connect("bedrock/cohere.embed-english-v3", region="us-east-1", api_key="k")
+    made = provider.embed("a")
+    assert (made.vectors, made.usage, made.usage.estimated) == ([[0.5]], Usage(5), False)
+
+
+@responses.activate
+def test_voyage_has_its_address_its_variable_and_its_price(monkeypatch):
+    answer = {"data": [{"embedding": [1]}], "usage": {"total_tokens": 10}}
+    responses.post("https://api.voyageai.com/v1/embeddings", json=answer)
+    monkeypatch.setenv("VOYAGE_API_KEY", "v-key")
+    provider = reasonix.connect("voyage/voyage-4")
+    assert provider.embed("a").usage.cost == provider.price.input / 100_000 > 0
+    assert responses.calls[0].request.headers["Authorization"] == "Bearer v-key"
+    with pytest.raises(reasonix.ConfigError, match="only makes embeddings"):
+        provider.complete("hi")
+
+
+@pytest.mark.parametrize("ref", ["anthropic", "vertex/claude-sonnet-5-5"])
+def test_claude_is_refused_first(server, ref):
+    with pytest.raises(reasonix.ConfigError, match="no embeddings"):
+        server.connect(ref).embed("a")
+    assert not server.requests
+
+
+def test_scripted_vectors_serve_a_search_and_the_openai_sdk(server):
+    openai = pytest.importorskip("openai")
+    with openai.OpenAI(base_url=server.url, api_key="k") as client:
+        asked = client.embeddings.create(model="m", input="Red fox?").data[0].embedding
+        with pytest.raises(ValueError, match="No embedding data"):
+            client.embeddings.create(model="m", input=7)
+    near, far = server.connect().embed(["one red fox", "a blue whale"]).vectors
+    scores = [sum(a * b for a, b in zip(asked, other)) for other in (asked, near, far)]
+    assert scores == pytest.approx([1, (2 / 3) ** 0.5, 0])
+
+
+@given(st.binary(max_size=24).map(lambda data: base64.b64encode(data).decode()) | st.text())
+def test_any_text_is_finite_floats_or_refused(text):
+    try:
+        numbers = embeddings.floats(text)
+    except WRONG_SHAPE:
+        return
+    assert all(abs(number) < float("inf") for number in numbers)
+    assert packed(*numbers) == base64.b64encode(base64.b64decode(text)).decode()

@@ -1,0 +1,217 @@
+import base64
+import json
+import random
+
+import attrs
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import reasonix
+from reasonix import Usage
+from reasonix.testing import call, fail, finish, hang, say, think
+from reasonix.testing.bedrock import Converse, event_frame, frame
+
+from ..observe import PATIENCE, Seen, set_after
+from .replay import replay
+
+STEPS = [
+    think("Zwei Städte 🦦"),
+    say("Checking "),
+    say("全部"),
+    call("weather", {"city": "Ålesund"}, id="a"),
+    call("clock", "", id="b"),
+    finish(usage=Usage(100, 50, 20, 10)),
+]
+BODY = b"".join(map(Converse().speak, STEPS))
+STOP = ("messageStop", {"stopReason": "end_turn"})
+
+
+def delta(index, **fields):
+    return "contentBlockDelta", {"contentBlockIndex": index, "delta": fields}
+
+
+def start(index, **fields):
+    return "contentBlockStart", {"contentBlockIndex": index, "start": fields}
+
+
+def seen_of(*events):
+    return replay("bedrock", b"".join(event_frame(*event) for event in events))
+
+
+def sent_back(server, reply, **settings):
+    server.play("ok")
+    history = [reasonix.Message("user", "Hi"), reply.message, reasonix.Message("user", "More")]
+    server.connect("bedrock").complete(reasonix.loads(reasonix.dumps(history)), **settings)
+    return server.requests[0].json["messages"][1]["content"]
+
+
+def test_any_split_of_the_bytes_gives_the_same_chunks():
+    whole, dice = replay("bedrock", BODY), random.Random(1)
+    assert whole.calls == [("weather", {"city": "Ålesund"}), ("clock", {})]
+    assert (whole.text, whole.reply.reasoning) == ("Checking 全部", "Zwei Städte 🦦")
+    assert (whole.reply.usage, whole.reply.finish_reason) == (Usage(100, 50, 20, 10), "tool_calls")
+    for _ in range(50):
+        edges = [0, *sorted(dice.sample(range(len(BODY)), dice.randrange(1, 99))), len(BODY)]
+        pieces = [BODY[begin:end] for begin, end in zip(edges, edges[1:])]
+        assert replay("bedrock", *pieces).chunks == whole.chunks
+
+
+def test_a_cut_at_any_byte_is_an_interruption_until_the_stop_is_whole():
+    whole = replay("bedrock", BODY).reply
+    stop = event_frame("messageStop", {"stopReason": "tool_use"})
+    for end in range(len(BODY)):
+        seen = replay("bedrock", BODY[:end])
+        if end < BODY.index(stop) + len(stop):
+            assert seen.interrupted and whole.text.startswith(seen.text), end
+        else:
+            assert attrs.evolve(seen.reply, usage=whole.usage) == whole, end
+
+
+def test_a_damaged_frame_runs_no_call():
+    at = BODY.index(b"lesund")
+    seen = replay("bedrock", BODY[:at] + b"L" + BODY[at + 1 :])
+    assert isinstance(seen.error, reasonix.ProtocolError) and "checksum" in str(seen.error)
+    assert (seen.text, seen.calls) == ("Checking 全部", [])
+
+
+@pytest.mark.parametrize(
+    "kind, payload, error, status",
+    [
+        ("throttlingException", {"message": "Too many tokens, wait"}, "RateLimitError", 429),
+        ("serviceUnavailableException", {}, "APIError", 503),
+        ("internalServerException", {"Message": "Oops"}, "APIError", 500),
+        ("modelStreamErrorException", {"originalStatusCode": 424}, "APIError", 500),
+        ("modelStreamErrorException", {"originalStatusCode": 429}, "RateLimitError", 429),
+        ("messageStop", {"stopReason": "malformed_tool_use"}, "APIError", 500),
+        ("messageStart", {}, "APIError", 500),
+    ],
+)
+def test_a_failure_that_may_pass_is_an_interruption(kind, payload, error, status):
+    seen = seen_of(delta(0, text="Hel"), (kind, payload), STOP)
+    assert seen.interrupted and seen.error.partial.text == "Hel"
+    assert (type(seen.error.__cause__).__name__, seen.error.__cause__.status) == (error, status)
+
+
+@pytest.mark.parametrize(
+    "kind, said, error",
+    [
+        ("validationException", "Input is too long for requested model.", "ContextOverflowError"),
+        ("validationException", "The value is wrong.", "APIError"),
+        ("accessDeniedException", "Not for you.", "AuthError"),
+    ],
+)
+def test_a_lasting_failure_has_its_usual_class(kind, said, error):
+    seen = seen_of((kind, {"message": said}))
+    assert type(seen.error).__name__ == error and said[:-1] in str(seen.error)
+
+
+def test_an_error_frame_and_an_error_document_are_errors():
+    headers = {":message-type": "error", ":error-code": "InternalError", ":error-message": "Oops"}
+    for body in (frame(headers, b""), b'{"message": "Oops"}'):
+        assert "Oops" in str(replay("bedrock", body).error)
+
+
+@pytest.mark.parametrize(
+    "reason, ours",
+    [("max_tokens", "length"), ("guardrail_intervened", "content_filter"), ("new", "other")],
+)
+def test_a_turn_that_stops_inside_a_call_runs_none(reason, ours):
+    seen = seen_of(
+        start(0, toolUse={"toolUseId": "a", "name": "f"}),
+        delta(0, toolUse={"input": '{"x": 1'}),
+        ("messageStop", {"stopReason": reason}),
+    )
+    assert (seen.reply.finish_reason, seen.calls) == (ours, [])
+
+
+def test_usage_before_the_stop_does_not_end_the_turn():
+    trace = {"promptRouter": {"invokedModelId": "routed"}}
+    seen = seen_of(("metadata", {"trace": trace}), ("new", {}), delta(0, text="Hi", new=1), STOP)
+    assert (seen.reply.text, seen.reply.model) == ("Hi", "routed")
+
+
+SERVER_TOOL = {"toolUseId": "s", "name": "code", "type": "server_tool_use"}
+BLOCKS = [
+    delta(0, reasoningContent={"text": "Hm"}),
+    delta(0, reasoningContent={"text": "m."}),
+    delta(0, reasoningContent={"signature": "sig"}),
+    delta(1, reasoningContent={"redactedContent": base64.b64encode(b"a").decode()}),
+    delta(1, reasoningContent={"redactedContent": base64.b64encode(b"b").decode()}),
+    delta(2, reasoningContent={"text": " Unsigned."}),
+    start(3, toolUse=SERVER_TOOL),
+    delta(3, toolUse={"input": '{"n": 2}'}),
+    start(4, toolResult={"toolUseId": "s", "status": "success"}),
+    delta(4, toolResult=[{"json": {"out": 4}}]),
+    delta(5, text="Four."),
+    STOP,
+]
+CONTENT = [
+    {"reasoningContent": {"reasoningText": {"text": "Hmm.", "signature": "sig"}}},
+    {"reasoningContent": {"redactedContent": base64.b64encode(b"ab").decode()}},
+    {"toolUse": {**SERVER_TOOL, "input": {"n": 2}}},
+    {"toolResult": {"toolUseId": "s", "status": "success", "content": [{"json": {"out": 4}}]}},
+    {"text": "Four."},
+]
+SYSTEM_TOOL = {"toolConfig": {"tools": [{"systemTool": {"name": "code"}}]}}
+
+
+def test_signed_reasoning_and_bedrocks_own_tools_go_back_in_order(server):
+    seen = seen_of(*BLOCKS)
+    assert (seen.reply.reasoning, seen.calls) == ("Hmm. Unsigned.", [])
+    assert sent_back(server, seen.reply, extra=SYSTEM_TOOL) == CONTENT
+    assert sent_back(server, seen.reply) == [*CONTENT[:2], CONTENT[-1]]
+
+
+def test_an_answer_that_was_not_streamed_reads_the_same(server):
+    cited = {"citationsContent": {"content": [{"text": "Sure."}]}}
+    own = {"toolUse": {"toolUseId": "a", "name": "f", "input": {"x": 1}}}
+    answer = {"output": {"message": {"content": [*CONTENT, cited, own]}}, "stopReason": "tool_use"}
+    seen = replay("bedrock", json.dumps(answer).encode())
+    assert (seen.reply.text, seen.calls) == ("Four.Sure.", [("f", {"x": 1})])
+    assert sent_back(server, seen.reply, extra=SYSTEM_TOOL)[:5] == CONTENT
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
+anything = scalars | st.lists(scalars, max_size=2) | st.dictionaries(st.text(max_size=2), scalars)
+
+
+def places(value):
+    if isinstance(value, (dict, list)):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
+@given(st.data())
+def test_json_of_the_wrong_shape_gives_a_sound_reply_or_our_error(data):
+    own = [start(6, toolUse={"toolUseId": "a", "name": "f"}), delta(6, toolUse={"input": "{}"})]
+    events = [*own, *BLOCKS, ("metadata", {"usage": {"inputTokens": 1}, "trace": {}})]
+    payloads = json.loads(json.dumps([payload for _, payload in events]))
+    for _ in range(data.draw(st.integers(1, 3))):
+        spots = list(places(payloads))
+        container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
+        container[key] = data.draw(anything)
+    seen = seen_of(*zip((kind for kind, _ in events), payloads))
+    assert "cannot read the answer" not in str(seen.error)  # That is the net for our own faults.
+    assert reasonix.loads(reasonix.dumps(seen.chunks)) == seen.chunks
+    assert not seen.calls if seen.error else seen.reply.text == seen.text
+
+
+def test_an_agent_replays_a_scripted_failure_and_runs_its_tool(server):
+    def clock() -> str:
+        return "noon"
+
+    server.play(["Le", fail(503)], ["Le", fail(529)], [think("Ask."), call("clock")], "Noon.")
+    replay = reasonix.Retry(delay=0)
+    agent = reasonix.Agent(server.connect("bedrock"), tools=[clock], replay=replay)
+    assert agent.run("Time?").text == "Noon."
+    asked, answered = server.requests[3].json["messages"][1:]
+    assert asked["content"][0]["reasoningContent"]["reasoningText"]["signature"] == "signed Ask."
+    assert answered["content"][0]["toolResult"]["content"] == [{"text": "noon"}]
+
+
+def test_cancel_closes_the_socket(server):
+    server.play(["Hel", hang()])
+    seen = Seen(lambda: server.connect("bedrock").stream("hi", cancel=set_after(server.asked)))
+    assert isinstance(seen.error, reasonix.CancelledError) and server.disconnected.wait(PATIENCE)
