@@ -145,7 +145,8 @@ def fields_of(annotation: Any) -> tuple[Field, ...]:
         found = [(name, name, name in cls.__required_keys__) for name in cls.__annotations__]
     hints = class_hints(cls, [attribute for _, attribute, _ in found], {})
     if attrs.has(cls):
-        hints |= {f.name: f.type for f in attrs.fields(cls) if hints.get(f.name) is Any and f.type}
+        typed = [f for f in attrs.fields(cls) if f.type and not isinstance(f.type, str)]
+        hints |= {f.name: f.type for f in typed if hints.get(f.name) is Any}  # field(type=...)
     bound = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation)))
     # Under postponed annotations, __required_keys__ knows nothing of Required and NotRequired.
     said = {"Required": True, "NotRequired": False}

@@ -7,6 +7,7 @@ letters. These hooks take a value only if JSON has it in the annotated shape.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import datetime
@@ -34,11 +35,16 @@ from .annotations import (
     origin_of,
     unwrap,
 )
+from .schema_guided import with_strings_decoded
 from .validation import MAX_PROBLEMS, Validator, is_whole, same
+from .validation_pydantic import validate_model
 
 T = TypeVar("T")
 
 converter = cattrs.Converter()
+
+# While a union is read, by the id of each value inside: that value, and its object or problems.
+_unions: contextvars.ContextVar[dict[Any, tuple[Any, Any, Any]]] = contextvars.ContextVar("unions")
 
 
 class Mismatch(ValueError):
@@ -81,8 +87,17 @@ def checked(value: Any, validator: Validator) -> Any:
 
 
 def with_repair(read: Callable[[Any], T], value: Any, schema: Any) -> T:
-    """Return `read(value)`."""
-    return read(value)
+    """Return `read(value)`. If that finds a mismatch, first decode what was encoded twice."""
+    try:
+        return read(value)
+    except Mismatch:
+        try:
+            repaired = with_strings_decoded(value, schema)
+        except (ValueError, RecursionError):  # A pydantic model can put anything in its schema.
+            repaired = value
+        if repaired == value:
+            raise
+    return read(repaired)
 
 
 def unstructure(value: Any) -> Any:
@@ -190,6 +205,29 @@ def _choice(value: Any, annotation: Any) -> Any:
 
 
 def _union(value: Any, annotation: Any) -> Any:
+    """Each member that is tried reads the unions inside again, so what those gave is remembered."""
+    if not isinstance(value, (dict, list)):
+        return _first_fit(value, annotation)
+    known = _unions.get(None)
+    if known is None:
+        token = _unions.set({})
+        try:
+            return _first_fit(value, annotation)
+        finally:
+            _unions.reset(token)
+    key = id(value), get_args(annotation)
+    if key not in known:
+        try:
+            known[key] = value, _first_fit(value, annotation), None
+        except Mismatch as mismatch:
+            known[key] = value, None, mismatch.problems
+    _, made, problems = known[key]
+    if problems is not None:
+        raise Mismatch(*problems)
+    return made
+
+
+def _first_fit(value: Any, annotation: Any) -> Any:
     # The member that JSON already has goes first, so that 1 stays an int in Union[float, int].
     members = sorted(get_args(annotation), key=lambda member: member is not type(value))
     problems: list[tuple[str, str]] = []
@@ -230,7 +268,7 @@ def _record(value: Any, annotation: Any) -> Any:
 
 
 def _pydantic(value: Any, cls: Any) -> Any:
-    return _build(cls.model_validate_json, json.dumps(value), strict=True)
+    return _build(validate_model, cls, value)
 
 
 def _build(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

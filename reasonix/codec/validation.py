@@ -1,18 +1,30 @@
 """Checking a value against a JSON Schema that was given as a dict, not made from a type.
 
-The jsonschema package needs a compiled dependency, so this checks the keywords in `_CHECKS` and
-those that nest. Others are left to the vendor.
+The jsonschema package needs a compiled dependency, takes exponential time on recursive unions and
+matches patterns with `re`. Here each part of a value meets each part of the schema at most once.
+The tests hold the verdicts against that package's.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
+from ..errors import ConfigError
+from .pattern import Budget
+from .validation_rules import Rules, item_rules
+
 MAX_PROBLEMS = 10
+
+Problem = tuple[str, str]
+
+_KINDS: dict[type, str] = {
+    type(None): "null", bool: "boolean", int: "number", float: "number",
+    str: "string", list: "array", dict: "object",
+}  # fmt: skip
 
 
 def is_whole(value: Any) -> bool:
@@ -22,79 +34,215 @@ def is_whole(value: Any) -> bool:
 
 def same(a: Any, b: Any) -> bool:
     """Compare as JSON does, where true is not 1."""
-    return bool(a == b) and isinstance(a, bool) == isinstance(b, bool)
+    return bool(a == b and _hashable(a) == _hashable(b))
 
 
-_TYPES: dict[str, Callable[[Any], bool]] = {
-    "null": lambda value: value is None,
-    "boolean": lambda value: type(value) is bool,
-    "integer": is_whole,
-    "number": lambda value: type(value) in (int, float),
-    "string": lambda value: type(value) is str,
-    "array": lambda value: type(value) is list,
-    "object": lambda value: type(value) is dict,
-}
+def kind_of(value: Any) -> str:
+    return _KINDS.get(type(value), "")
 
-# For each keyword: the type that it applies to, if only one, and its test.
-_CHECKS: dict[str, tuple[str | None, Callable[[Any, Any], Any]]] = {
-    "type": (
-        None,
-        lambda v, rule: any(_TYPES[t](v) for t in ([rule] if type(rule) is str else rule)),
-    ),
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return frozenset((name, _hashable(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_hashable, value))
+    return isinstance(value, bool), value
+
+
+def _has_type(value: Any, rule: str | list[str]) -> bool:
+    kinds = [rule] if isinstance(rule, str) else rule
+    return kind_of(value) in kinds or ("integer" in kinds and is_whole(value))
+
+
+def _is_multiple(value: float, rule: float) -> bool:
+    # By their digits: as floats, 0.3 is no multiple of 0.1.
+    return Fraction(str(value)) % Fraction(str(rule)) == 0
+
+
+def _has_dependents(value: dict[str, Any], rule: dict[str, Any]) -> bool:
+    needed = (names for name, names in rule.items() if name in value and type(names) is list)
+    return all(value.keys() >= set(names) for names in needed)
+
+
+# For each keyword that holds no schema: the kind that it applies to, if only one, and its test.
+_CHECKS: dict[str, tuple[str | None, Callable[[Any, Any], bool]]] = {
+    "type": (None, _has_type),
     "enum": (None, lambda value, rule: any(same(value, option) for option in rule)),
     "const": (None, same),
     "minimum": ("number", lambda value, rule: value >= rule),
     "maximum": ("number", lambda value, rule: value <= rule),
-    "exclusiveMinimum": ("number", lambda value, rule: type(rule) is bool or value > rule),
-    "exclusiveMaximum": ("number", lambda value, rule: type(rule) is bool or value < rule),
+    "exclusiveMinimum": ("number", lambda value, rule: value > rule),
+    "exclusiveMaximum": ("number", lambda value, rule: value < rule),
+    "multipleOf": ("number", _is_multiple),
     "minLength": ("string", lambda value, rule: len(value) >= rule),
     "maxLength": ("string", lambda value, rule: len(value) <= rule),
-    "pattern": ("string", lambda value, rule: re.search(rule, value)),
     "minItems": ("array", lambda value, rule: len(value) >= rule),
     "maxItems": ("array", lambda value, rule: len(value) <= rule),
+    "uniqueItems": ("array", lambda v, rule: not rule or len(set(map(_hashable, v))) == len(v)),
+    "minProperties": ("object", lambda value, rule: len(value) >= rule),
+    "maxProperties": ("object", lambda value, rule: len(value) <= rule),
     "required": ("object", lambda value, rule: value.keys() >= set(rule)),
+    "dependentRequired": ("object", _has_dependents),
+    "dependencies": ("object", _has_dependents),
 }
-
-
-def problems(value: Any, schema: Any, root: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Yield the path and the broken rule wherever `value` does not fit `schema`."""
-    if isinstance(schema, bool):
-        yield from () if schema else [(path, "is not allowed")]
-        return
-    for keyword, (kind, test) in _CHECKS.items():
-        applies = keyword in schema and (kind is None or _TYPES[kind](value))
-        if applies and not test(value, schema[keyword]):
-            yield path, f"must satisfy {json.dumps({keyword: schema[keyword]})}"
-    for part in [*schema.get("allOf", ()), *_referred(schema, root)]:
-        yield from problems(value, part, root, path)
-    for options in filter(None, (schema.get("anyOf"), schema.get("oneOf"))):
-        if all(any(problems(value, option, root)) for option in options):
-            yield path, "matches none of its alternatives"
-    if isinstance(value, dict):
-        other = "patternProperties" in schema or schema.get("additionalProperties", True)
-        for name, item in value.items():
-            rule = schema.get("properties", {}).get(name, other)
-            yield from problems(item, rule, root, f"{path}.{name:.40}")
-    elif isinstance(value, list):
-        first, rest = schema.get("prefixItems", ()), schema.get("items", True)
-        if isinstance(rest, list):  # The form before 2020.
-            first, rest = rest, True
-        for i, item in enumerate(value):
-            rule = first[i] if i < len(first) else rest
-            yield from problems(item, rule, root, f"{path}[{i}]")
-
-
-def _referred(schema: dict[str, Any], root: Any) -> list[Any]:
-    if "$ref" not in schema:
-        return []
-    for name in schema["$ref"].split("/")[1:]:
-        root = root[name]
-    return [root]
+# In draft 4 these are true or false, and say how to read the other.
+_FLAGS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+_EARLY_DRAFT = re.compile("draft-0[4-7]")
 
 
 class Validator:
-    def __init__(self, schema: Mapping[str, Any], what: str) -> None:
-        self.schema = dict(schema)
+    """Making one raises `ConfigError`, which names `what`, if `schema` cannot be checked."""
 
-    def problems(self, value: Any) -> list[tuple[str, str]]:
-        return list(itertools.islice(problems(value, self.schema, self.schema), MAX_PROBLEMS))
+    def __init__(self, schema: Mapping[str, Any], what: str) -> None:
+        try:
+            self.schema: dict[str, Any] = json.loads(json.dumps(dict(schema), allow_nan=False))
+            self._rules = Rules(self.schema)
+        except (ValueError, TypeError, RecursionError) as error:
+            why = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            raise ConfigError(f"{what} is not valid, or cannot be checked: {why}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Validator, (self.schema, "a schema")
+
+    def problems(self, value: Any) -> list[Problem]:
+        """Return the path and the broken rule of the first places where `value` does not fit."""
+        early = bool(_EARLY_DRAFT.search(str(self.schema.get("$schema"))))
+        try:
+            return _Check(self._rules, early).verdict(value, self.schema).problems
+        except RecursionError:
+            return [("", "is nested too deeply to be checked")]
+        except OverflowError:
+            return [("", "has a string that is too long to be checked against its pattern")]
+
+
+class _Verdict:
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+        #: The names or indices that some schema has spoken for, for ``unevaluated...``.
+        self.evaluated: set[str | int] = set()
+
+    def add(self, what: str, path: str = "") -> None:
+        if len(self.problems) < MAX_PROBLEMS and (path, what) not in self.problems:
+            self.problems.append((path, what))
+
+    def broke(self, keyword: str, rule: Any) -> None:
+        self.add(f"must satisfy {json.dumps({keyword: rule}):.500}")
+
+    def include(self, other: _Verdict, key: str | int | None = None) -> None:
+        """Add the verdict on this same value, or on its item `key`."""
+        self.evaluated.update(other.evaluated if key is None else [key])
+        for path, what in other.problems:
+            step = f"[{key}]" if isinstance(key, int) else f".{key!s:.40}"
+            self.add(what, path if key is None else step + path)
+
+
+class _Check:
+    """The check of one value. Every part of it stays alive meanwhile, so ids are not reused."""
+
+    def __init__(self, rules: Rules, early_draft: bool) -> None:
+        self._rules = rules
+        self._early_draft = early_draft
+        self._budget = Budget()
+        self._referred: dict[tuple[int, int], _Verdict] = {}
+
+    def verdict(self, value: Any, node: Any) -> _Verdict:
+        verdict = _Verdict()
+        if isinstance(node, bool):
+            if not node:
+                verdict.add("is not allowed")
+            return verdict
+        if "$ref" in node:
+            target = self._rules.targets[id(node)]
+            key = id(value), id(target)
+            if key not in self._referred:  # Only by a reference can a schema be met twice.
+                self._referred[key] = self.verdict(value, target)
+            verdict.include(self._referred[key])
+            if self._early_draft:  # There, a reference stands alone.
+                return verdict
+        self._own(value, node, verdict)
+        self._combined(value, node, verdict)
+        if isinstance(value, dict):
+            self._object(value, node, verdict)
+        elif isinstance(value, list):
+            self._array(value, node, verdict)
+        return verdict
+
+    def _own(self, value: Any, node: dict[str, Any], verdict: _Verdict) -> None:
+        for keyword, rule in node.items():
+            if keyword in _FLAGS and type(rule) is bool:
+                rule = node.get(_FLAGS[keyword]) if rule else None
+                if rule is None:
+                    continue
+            if keyword in _CHECKS:
+                kind, test = _CHECKS[keyword]
+                if kind in (None, kind_of(value)) and not test(value, rule):
+                    verdict.broke(keyword, rule)
+            elif keyword == "pattern" and isinstance(value, str) and not self._finds(rule, value):
+                verdict.broke(keyword, rule)
+
+    def _combined(self, value: Any, node: dict[str, Any], verdict: _Verdict) -> None:
+        for part in node.get("allOf", ()):
+            verdict.include(self.verdict(value, part))
+        for keyword in ("anyOf", "oneOf"):
+            if keyword in node:
+                options = [self.verdict(value, option) for option in node[keyword]]
+                _choose(options, verdict, only_one=keyword == "oneOf")
+        if "not" in node and not self.verdict(value, node["not"]).problems:
+            verdict.broke("not", node["not"])
+        if "if" in node:
+            condition = self.verdict(value, node["if"])
+            if not condition.problems:
+                verdict.include(condition)
+            branch = node.get("else" if condition.problems else "then", True)
+            verdict.include(self.verdict(value, branch))
+
+    def _object(self, value: dict[str, Any], node: dict[str, Any], verdict: _Verdict) -> None:
+        properties, patterns = node.get("properties", {}), node.get("patternProperties", {})
+        for name, item in value.items():
+            rules = [rule for pattern, rule in patterns.items() if self._finds(pattern, name)]
+            if name in properties:
+                rules.append(properties[name])
+            if not rules and "additionalProperties" in node:
+                rules.append(node["additionalProperties"])
+            for rule in rules:
+                verdict.include(self.verdict(item, rule), name)
+            if "propertyNames" in node:
+                for _, what in self.verdict(name, node["propertyNames"]).problems:
+                    verdict.add(f"as a name, {what}", f".{name:.40}")
+        for keyword in ("dependentSchemas", "dependencies"):
+            for name, rule in node.get(keyword, {}).items():
+                if name in value and type(rule) is not list:
+                    verdict.include(self.verdict(value, rule))
+        if "unevaluatedProperties" in node:
+            for name in [name for name in value if name not in verdict.evaluated]:
+                verdict.include(self.verdict(value[name], node["unevaluatedProperties"]), name)
+
+    def _array(self, value: list[Any], node: dict[str, Any], verdict: _Verdict) -> None:
+        first, rest = item_rules(node)
+        for i, item in enumerate(value if rest is not None else value[: len(first)]):
+            verdict.include(self.verdict(item, first[i] if i < len(first) else rest), i)
+        if "contains" in node:
+            rule = node["contains"]
+            found = [i for i, item in enumerate(value) if not self.verdict(item, rule).problems]
+            verdict.evaluated.update(found)
+            if not node.get("minContains", 1) <= len(found) <= node.get("maxContains", len(value)):
+                verdict.add(f"has {len(found)} items that fit {json.dumps(rule):.500}")
+        if "unevaluatedItems" in node:
+            for i in [i for i in range(len(value)) if i not in verdict.evaluated]:
+                verdict.include(self.verdict(value[i], node["unevaluatedItems"]), i)
+
+    def _finds(self, pattern: str, text: str) -> bool:
+        return self._rules.patterns[pattern].search(text, self._budget)
+
+
+def _choose(options: list[_Verdict], verdict: _Verdict, *, only_one: bool) -> None:
+    fitting = [option for option in options if not option.problems]
+    for option in fitting:
+        verdict.include(option)
+    if only_one and len(fitting) > 1:
+        verdict.add(f"matches {len(fitting)} of its alternatives, and must match exactly one")
+    if not fitting:
+        verdict.add("matches none of its alternatives")
+        for option in options:
+            for path, what in option.problems:
+                verdict.add(what, path)

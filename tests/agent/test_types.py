@@ -19,12 +19,11 @@ from typing_extensions import NotRequired, TypedDict
 
 import reasonix
 from reasonix import Agent
-from reasonix.agent.output import Output
 from reasonix.agent.tools import docstring
 from reasonix.agent.tools.function import FunctionTool
 from reasonix.codec import Mismatch, structure, unstructure
 from reasonix.codec.schema import describe
-from reasonix.codec.validation import problems
+from reasonix.codec.validation import Validator
 from reasonix.testing import ScriptedProvider, call, finish
 
 T = TypeVar("T")
@@ -140,7 +139,7 @@ def test_a_value_is_taken_only_in_its_annotated_shape(annotation, good, made, ba
     assert value == made and type(value) is type(made)
     assert structure(json.loads(json.dumps(unstructure(value))), annotation) == made
     schema = describe(annotation, "test")
-    assert list(problems(good, schema, schema)) == []
+    assert Validator(schema, "it").problems(good) == []
     for wrong in bad:
         with pytest.raises(Mismatch):
             structure(wrong, annotation)
@@ -274,36 +273,3 @@ def test_an_answer_that_is_wrong_or_cut_is_an_output_error(reply, requests):
         Agent(provider, repairs=1).run("hi", output=Place)
     assert caught.value.text == caught.value.messages[-1].text != ""
     assert len(provider.requests) == requests
-
-
-@pytest.mark.parametrize(
-    "schema, good, bad",
-    [
-        (
-            {"type": ["integer", "null"], "minimum": 1, "exclusiveMaximum": 3},
-            None,
-            [0, 3, "1", True],
-        ),
-        ({"patternProperties": {"a": {}}, "additionalProperties": False}, {"a": 1}, []),
-        ({"items": [{"minimum": 0, "exclusiveMinimum": True}]}, [1, "a"], [[-1]]),
-        ({"maximum": 1, "exclusiveMinimum": 0}, "text", [2, 0]),
-        ({"minLength": 1, "maxLength": 2, "pattern": "^a"}, "ab", ["", "abc", "b"]),
-        ({"oneOf": [{"const": 1}, {"enum": ["a"]}]}, "a", [True]),
-        (
-            {"prefixItems": [{"type": "boolean"}], "items": False, "minItems": 1},
-            [True],
-            [[], [True, 1]],
-        ),
-        ({"allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"required": ["n"]}}}, {"n": 1}, [{}]),
-    ],
-)
-def test_a_schema_given_as_a_dict_is_checked(schema, good, bad):
-    assert Output(schema).parse(json.dumps(good)) == good
-    for wrong in bad:
-        with pytest.raises(Mismatch):
-            Output(schema).parse(json.dumps(wrong))
-
-
-def test_a_broken_schema_is_a_config_error():
-    with pytest.raises(reasonix.ConfigError, match="not valid"):
-        Output({"type": "text"}).parse("1")
