@@ -1,4 +1,4 @@
-"""Images and documents, as parts of a message."""
+"""Images, documents, audio and video, as parts of a message."""
 
 from __future__ import annotations
 
@@ -17,12 +17,38 @@ Source = Union[bytes, str, "os.PathLike[str]"]
 
 _URL = re.compile(r"https?://|data:", re.IGNORECASE)
 _DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,", re.IGNORECASE)
+_YOUTUBE = re.compile(r"https?://((www\.|m\.)?youtube\.com|youtu\.be)/", re.IGNORECASE)
 _SIGNATURES = {
     rb"\x89PNG": "image/png",
     rb"\xff\xd8\xff": "image/jpeg",
     rb"GIF8[79]a": "image/gif",
     rb"RIFF.{4}WEBP": "image/webp",
     rb"%PDF-": "application/pdf",
+    rb"RIFF.{4}WAVE": "audio/wav",
+    rb"ID3[\x02-\x04]\x00|\xff[\xfa\xfb\xf2\xf3\xe2\xe3]": "audio/mpeg",
+    rb"\xff[\xf1\xf9]": "audio/aac",
+    rb"fLaC[\x00\x80]": "audio/flac",
+    rb"OggS\x00.{23}(OpusHead|\x01vorbis)": "audio/ogg",
+    rb"FORM.{4}AIF[FC]": "audio/aiff",
+    rb"\x00.{3}ftypM4[AB] ": "audio/mp4",
+    rb"\x00.{3}ftyphei[cx]": "image/heic",
+    rb"\x00.{3}ftypavif": "image/avif",
+    rb"\x00.{3}ftypqt  ": "video/quicktime",
+    rb"RIFF.{4}AVI ": "video/avi",
+}
+#: These hold sound, with or without pictures: a file's name may know better.
+_CONTAINERS = {
+    rb"\x00.{3}ftyp": "video/mp4",
+    rb"\x1a\x45\xdf\xa3": "video/webm",
+    rb"OggS\x00": "audio/ogg",
+}
+_MEDIA_NAMES = {
+    ".m4a": "audio/mp4",
+    ".weba": "audio/webm",
+    ".webm": "video/webm",
+    ".wav": "audio/wav",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
 }
 
 
@@ -46,6 +72,7 @@ class Attachment:
         else:
             url = str(source)
         media_type = media_type or _sniff(data or b"") or _guess(source)
+        media_type = media_type or _sniff(data or b"", _CONTAINERS)
         for name, value in ("data", data), ("url", url), ("media_type", media_type):
             object.__setattr__(self, name, value)
 
@@ -73,7 +100,7 @@ class Image(Attachment):  # type: ignore[override]
 
 @attrs.frozen(init=False)
 class File(Attachment):  # type: ignore[override]
-    """A PDF or other document, from the same sources as an `Image`."""
+    """A PDF or other document, audio or video, from the same sources as an `Image`."""
 
     name: Optional[str]
 
@@ -88,7 +115,8 @@ class File(Attachment):  # type: ignore[override]
             object.__setattr__(self, "media_type", "text/plain")  # Names tell few kinds of code.
         if self.url is None and self.media_type is None:
             raise ConfigError(
-                f"{name or 'this'} is neither text, a PDF nor an image, and has no media_type"
+                f"{name or 'this'} is neither text, a PDF nor an image, audio or video "
+                "that we know, and has no media_type"
             )
 
 
@@ -103,6 +131,23 @@ def attach(source: Source) -> Image | File:
     if (file.media_type or "").startswith("image/"):
         return Image(file.url or file.data or b"", media_type=file.media_type)
     return file
+
+
+def kind_of(part: Attachment) -> str:
+    """Return "image", "audio", "video" or "document"."""
+    kind = "image" if isinstance(part, Image) else (part.media_type or "").lower().partition("/")[0]
+    return kind if kind in ("image", "audio", "video") else "document"
+
+
+def relabelled(part: Image | File) -> Image | File:
+    """Return `part` as the image or PDF that its bytes are, whatever it was called."""
+    real = _sniff(part.data or b"") or ""
+    is_image = isinstance(part, Image)
+    if real.startswith("image/") and not (is_image and real == part.media_type):
+        return Image(part.data or b"", detail=part.detail if isinstance(part, Image) else None)
+    if real == "application/pdf" and (is_image or real != part.media_type):
+        return File(part.data or b"", name=part.name if isinstance(part, File) else None)
+    return part
 
 
 def as_base64(part: Attachment) -> str:
@@ -135,8 +180,8 @@ def _decode(url: str) -> tuple[bytes, str | None]:
     raise ConfigError("a data URL must have the form data:<media type>;base64,<base64 text>")
 
 
-def _sniff(data: bytes) -> str | None:
-    return next((kind for mark, kind in _SIGNATURES.items() if re.match(mark, data, re.S)), None)
+def _sniff(data: bytes, signatures: dict[bytes, str] = _SIGNATURES) -> str | None:
+    return next((kind for mark, kind in signatures.items() if re.match(mark, data, re.S)), None)
 
 
 def _is_text(data: bytes) -> bool:
@@ -149,8 +194,11 @@ def _guess(source: Source) -> str | None:
 
     if isinstance(source, (bytes, bytearray)):
         return None
+    if _YOUTUBE.match(str(source)):
+        return "video/mp4"
     try:
         path = unquote(urlsplit(str(source)).path) if is_url(source) else os.fspath(source)
     except ValueError:
         raise ConfigError(f"{str(source)[:200]} is not a valid URL") from None
-    return mimetypes.guess_type("file" + os.path.splitext(path)[1])[0]
+    ending = os.path.splitext(path)[1].lower()
+    return _MEDIA_NAMES.get(ending) or mimetypes.guess_type("file" + ending)[0]

@@ -29,20 +29,34 @@ class Preset:
 
 
 _NEW_LIMIT = "max_completion_tokens"
+_LOCAL_SAMPLING = ("top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty")
+_OPENAIS_OWN = ("verbosity", "metadata", "prompt_cache_key", "safety_identifier")
+_PENALTIES = ("frequency_penalty", "presence_penalty")
+_ALL_BUT_BASICS = (*_LOCAL_SAMPLING, *_OPENAIS_OWN, "random_seed", "logit_bias")
+_OPENAI = Quirks(
+    max_tokens_field=_NEW_LIMIT,
+    schema_with_tools=True,
+    has_responses=True,
+    audio="wav_or_mp3",
+    lacks=(*_LOCAL_SAMPLING, "random_seed"),
+)
+_LOCAL = Quirks(files=None, one_system=True)
 
 PRESETS = {
     "openai": Preset(
         "chat",
         "https://api.openai.com/v1",
         ("OPENAI_API_KEY",),
-        Quirks(max_tokens_field=_NEW_LIMIT),
-        elsewhere=Quirks(),
+        _OPENAI,
+        elsewhere=Quirks(audio="data"),
     ),
     "openai-responses": Preset(
         "responses",
         "https://api.openai.com/v1",
         ("OPENAI_API_KEY",),
+        Quirks(schema_with_tools=True),
         url_variables=("OPENAI_BASE_URL",),
+        elsewhere=Quirks(),
     ),
     "anthropic": Preset("messages", "https://api.anthropic.com/v1", ("ANTHROPIC_API_KEY",)),
     "gemini": Preset(
@@ -60,13 +74,16 @@ PRESETS = {
             reasoning_field="reasoning_content",
             reasoning_required=True,
             files=None,
+            prefill="prefix",
+            prefill_version="beta",
+            prefill_with_tools=False,
         ),
     ),
     "azure": Preset(
         "chat",
         "/openai/v1",
         ("AZURE_OPENAI_API_KEY",),
-        Quirks(key_header="api-key", max_tokens_field=_NEW_LIMIT),
+        attrs.evolve(_OPENAI, key_header="api-key"),
         url_variables=("AZURE_OPENAI_ENDPOINT",),
     ),
     "openrouter": Preset(
@@ -78,25 +95,59 @@ PRESETS = {
             reasoning_field="reasoning",
             files="data_or_url",
             mark_cache_for="anthropic/",
+            audio="data",
+            video=True,
+            own_images=True,
+            search_tool="openrouter:web_search",
+            prefill="by_model",
         ),
     ),
     "groq": Preset(
         "chat",
         "https://api.groq.com/openai/v1",
         ("GROQ_API_KEY",),
-        Quirks(max_tokens_field=_NEW_LIMIT, reasoning_field="reasoning", files=None),
+        Quirks(
+            max_tokens_field=_NEW_LIMIT,
+            reasoning_field="reasoning",
+            files=None,
+            logprobs=False,
+            lacks=_ALL_BUT_BASICS,
+            prefill="trailing",
+        ),
     ),
     "mistral": Preset(
         "chat",
         "https://api.mistral.ai/v1",
         ("MISTRAL_API_KEY",),
-        Quirks(options=False, short_ids=True, assistant_after_tool=True, files="document_url"),
+        Quirks(
+            options=False,
+            short_ids=True,
+            assistant_after_tool=True,
+            files="document_url",
+            audio="bare",
+            lacks=(
+                "seed",
+                "min_p",
+                "typical_p",
+                "repeat_penalty",
+                "logit_bias",
+                "verbosity",
+                "safety_identifier",
+            ),
+            prefill="prefix",
+            prefill_echoes=True,
+        ),
     ),
     "xai": Preset(
         "chat",
         "https://api.x.ai/v1",
         ("XAI_API_KEY",),
-        Quirks(max_tokens_field=_NEW_LIMIT, files=None),
+        Quirks(
+            max_tokens_field=_NEW_LIMIT,
+            schema_with_tools=True,
+            files=None,
+            lacks=(*_ALL_BUT_BASICS, *_PENALTIES),
+        ),
     ),
     "together": Preset(
         "chat",
@@ -114,7 +165,12 @@ PRESETS = {
         "chat",
         "https://api.cerebras.ai/v1",
         ("CEREBRAS_API_KEY",),
-        Quirks(max_tokens_field=_NEW_LIMIT, reasoning_field="reasoning", files=None),
+        Quirks(
+            max_tokens_field=_NEW_LIMIT,
+            reasoning_field="reasoning",
+            files=None,
+            lacks=_ALL_BUT_BASICS,
+        ),
     ),
     "moonshot": Preset(
         "chat",
@@ -126,6 +182,8 @@ PRESETS = {
             reasoning_field="reasoning_content",
             reasoning_required=True,
             files=None,
+            video=True,
+            prefill="partial",
         ),
     ),
     "zai": Preset(
@@ -133,41 +191,68 @@ PRESETS = {
         "https://api.z.ai/api/paas/v4",
         ("ZAI_API_KEY",),
         Quirks(
-            json_schema=False, effort="thinking", reasoning_field="reasoning_content", files=None
+            json_schema=False,
+            effort="thinking",
+            reasoning_field="reasoning_content",
+            files=None,
+            video=True,
+            logprobs=False,
         ),
     ),
     "alibaba": Preset(
         "chat",
         "https://dashscope-intl.aliyuncs.com/compatible-mode/v1",
         ("DASHSCOPE_API_KEY",),
-        Quirks(json_schema=False, effort="budget", files=None),
+        Quirks(
+            json_schema=False,
+            effort="budget",
+            files=None,
+            audio="url",
+            video=True,
+            prefill="partial",
+            prefill_with_thinking=False,
+        ),
     ),
     "ollama": Preset(
         "chat",
         "http://localhost:11434/v1",
         ("OLLAMA_API_KEY",),
-        Quirks(reasoning_field="reasoning", files=None),
+        attrs.evolve(_LOCAL, reasoning_field="reasoning"),
         needs_key=False,
     ),
     "llamacpp": Preset(
         "chat",
         "http://127.0.0.1:8080/v1",
         ("LLAMACPP_API_KEY",),
-        Quirks(effort="template", reasoning_field="reasoning_content", files=None),
+        attrs.evolve(
+            _LOCAL,
+            effort="template",
+            reasoning_field="reasoning_content",
+            audio="wav_or_mp3",
+            prefill="trailing",
+        ),
         needs_key=False,
     ),
     "vllm": Preset(
         "chat",
         "http://localhost:8000/v1",
         ("VLLM_API_KEY",),
-        Quirks(effort="template", reasoning_field="reasoning", files=None),
+        attrs.evolve(
+            _LOCAL,
+            effort="template",
+            reasoning_field="reasoning",
+            audio="data",
+            video=True,
+            prefill="continue",
+            prefill_with_thinking=False,
+        ),
         needs_key=False,
     ),
     "lmstudio": Preset(
         "chat",
         "http://localhost:1234/v1",
         ("LMSTUDIO_API_KEY",),
-        Quirks(files=None),
+        attrs.evolve(_LOCAL, prefill="trailing", prefill_echoes=True),
         needs_key=False,
     ),
     BROKER: Preset(

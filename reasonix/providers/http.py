@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -14,15 +15,16 @@ import attrs
 from ..catalog import lookup
 from ..chunks import Chunk
 from ..errors import APIError, ConfigError, ReasonixError, Unfinished
-from ..messages import Message
+from ..messages import Message, is_prefill
 from ..prices import Price
 from ..request import Request
 from ..results import Embeddings, Reply
 from ..transport.call import Call, Head
 from ..transport.client import Client
 from ..wires import WIRES
-from ..wires.body import body_of
+from ..wires.body import body_of, overlap_of
 from ..wires.decoder import WRONG_SHAPE, TurnDecoder
+from ..wires.switch import wire_for
 from ..wires.turn import Turn
 from ..wires.wire import Json, Target, Wire
 from .endpoint import Endpoint
@@ -34,20 +36,24 @@ if TYPE_CHECKING:
     from ..catalog.entries import Entry
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# An escaped backslash, a surrogate pair, or half of one.
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
+#: Local servers report a chat template's complaint as their own fault.
+_TEACHING = (400, 404, 422, 500)
 
 
 class _Answer(TurnDecoder, Reading):
     """A wire's decoder, as the transport wants it."""
 
     def begin(self, head: Head) -> None:
-        self.turn.request_id = head.request_id
+        self.turn.request_id = self.turn.request_id or head.request_id
 
     def annotate(self, error: ReasonixError) -> None:
         turn = self.turn
-        error.usage = turn.usage
+        error.usage = turn.priced_usage()
         if isinstance(error, Unfinished):
             error.partial = Reply(
-                Message("assistant"), None, turn.usage, turn.model, turn.request_id
+                Message("assistant"), None, error.usage, turn.model, turn.request_id
             )
 
 
@@ -113,18 +119,23 @@ class HTTPProvider(Provider):
             try:
                 chunks = self._send(request, target, cancel or threading.Event())
             except APIError as error:
-                quirks = self.wire.amend(error, target.quirks)
-                if error.status not in (400, 422) or quirks == target.quirks:
+                quirks = wire_for(self.wire, request, target).amend(error, target.quirks)
+                if error.status not in _TEACHING or quirks == target.quirks:
                     raise
+            except ConfigError:  # Responses lacks a setting. Now `takes` can say so.
+                self.target = target
+                raise
             else:
                 if target is not known:  # Only now: a refusal may merely have quoted the field.
                     self.target = target
                 return chunks
             target = attrs.evolve(target, quirks=quirks)
 
-    def ignores(self, request: Request) -> list[str]:
-        """Return the hints in the request's `extra` that this model cannot take."""
-        return []
+    def takes(self, request: Request) -> frozenset[str]:
+        """Return the hints that would reach the model, and the words of `Wire.takes`."""
+        target = self.target
+        wire = wire_for(self.wire, request, target)
+        return frozenset([*wire.takes(target), *wire.hints_for(request, target)])
 
     def models(self) -> list[str]:
         if self.wire.models is None:
@@ -150,27 +161,54 @@ class HTTPProvider(Provider):
         return lookup(self.catalog, self.target.model) if self.catalog else None
 
     def _prepare(self, request: Request, target: Target) -> Prepared:
-        wire = self.wire
+        wire = wire_for(self.wire, request, target)
         path = wire.path.format(model=quote(target.model.removeprefix("models/"), safe="@"))
         with _as_config_error():
-            return Prepared(wire, path, body_of(wire, request, target), {})
+            body = body_of(wire, request, target)
+            return Prepared(wire, path, body, wire.headers_for(request, body))
 
     def _send(self, request: Request, target: Target, cancel: threading.Event) -> Iterator[Chunk]:
         wire, path, fields, headers = self._prepare(request, target)
         body = encode(fields)
-        how = {"framing": wire.framing} if wire.framing else {}
+        endpoint, price = self._endpoint_for(request, target, headers), self.price
+
+        def new_turn() -> Turn:
+            overlap = overlap_of(request.messages[-1], target.quirks.prefill_echoes)
+            return Turn(target.vendor, price=price, overlap=overlap, alternatives=request.logprobs)
+
+        if wire.name == "responses" and fields.get("background"):
+            from .background import Background
+
+            response = Background(self.client, endpoint, new_turn(), _Answer, cancel)
+            return response.open(path, body, headers)
 
         def prepare() -> tuple[Call, _Answer]:
-            call, errors = self.endpoint.call(path, body, headers, cancel=cancel, **how)
-            return call, _Answer(wire.events(Turn(target.vendor)), errors)
+            how: Json = {"framing": wire.framing} if wire.framing else {}
+            call, errors = endpoint.call(path, body, headers, cancel=cancel, **how)
+            return call, _Answer(wire.events(new_turn()), errors)
 
         return self.client.open(prepare, cancel)
+
+    def _endpoint_for(self, request: Request, target: Target, headers: dict[str, str]) -> Endpoint:
+        endpoint, version = self.endpoint, target.quirks.prefill_version
+        if version and is_prefill(request.messages[-1]):
+            root = re.sub(rf"/(v1|{version})$", "", endpoint.base_url)
+            endpoint = attrs.evolve(endpoint, base_url=f"{root}/{version}")
+        # A wire's headers are lists, and the user's own of that name would replace them.
+        for name, own in self.endpoint.headers.items():
+            if name.lower() in headers:
+                joined = {**endpoint.headers, name: f"{own},{headers[name.lower()]}"}
+                endpoint = attrs.evolve(endpoint, headers=joined)
+        return endpoint
 
 
 def encode(body: Json) -> bytes:
     """Return a body's bytes, or raise `ConfigError`."""
     with _as_config_error():
-        return _encode(body).encode()
+        text = _encode(body)
+    if "\\ud" in text:  # Vendors refuse half a pair, as in a file name that is not UTF-8.
+        text = _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
+    return text.encode()
 
 
 @contextlib.contextmanager

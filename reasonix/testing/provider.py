@@ -11,10 +11,12 @@ from ..chunks import Chunk
 from ..errors import StreamInterruptedError
 from ..providers.provider import Provider
 from ..request import Request
+from ..results import Embeddings
 from ..transport.cancel import LinkedEvent
 from ..transport.framing.sse import Parser
 from ..transport.retry import cancelled
 from ..transport.watcher import TICK
+from ..wires.body import overlap_of
 from ..wires.chat.events import ChatEvents
 from ..wires.decoder import TurnDecoder
 from ..wires.error_reader import ErrorReader
@@ -40,11 +42,20 @@ class ScriptedProvider(Script[Request], Provider):
         if step.kind == "refuse":
             status, message, _ = step.args
             raise errors.error(json.dumps(error_body(status, message)), status)
-        decoder = TurnDecoder(ChatEvents(Turn(self.name)), errors)
+        overlap = overlap_of(request.messages[-1], echoes=False)
+        turn = Turn(self.name, overlap=overlap, alternatives=request.logprobs)
+        decoder = TurnDecoder(ChatEvents(turn), errors)
         return self._chunks(itertools.chain([step], steps), decoder, cancel)
 
     def models(self) -> list[str]:
         return [MODEL]
+
+    def _embed(
+        self, texts: list[str], dimensions: int | None, purpose: str | None, cancel: threading.Event
+    ) -> Embeddings:
+        from .embeddings import answer
+
+        return answer(texts, dimensions)
 
     def _chunks(
         self, steps: Iterator[Step], decoder: TurnDecoder, cancel: threading.Event
@@ -58,6 +69,8 @@ class ScriptedProvider(Script[Request], Provider):
                 raise StreamInterruptedError(f"{self.name} cut the stream", reason=reason)
             else:
                 decoder.feed(parser.feed(speaker.speak(step)))
+                if step.kind == "finish" and step.args[0] == "paused":
+                    decoder.turn.mark("other", paused=True)
                 yield from decoder.take()
         decoder.close()
         yield from decoder.take()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ..attachments import Image, as_base64, as_url
 from ..formats import jsontext
 from ..results import Usage
 from .steps import Step, error_body
@@ -14,6 +15,7 @@ Events = list[Any]
 MODEL = "scripted"
 
 _CHUNK = {"id": "scripted", "object": "chat.completion.chunk", "created": 0, "model": MODEL}
+_WEB_CITATION = "web_search_result_location"
 
 
 class Speaker:
@@ -22,12 +24,28 @@ class Speaker:
     def __init__(self) -> None:
         self._called = False
         self._blocks = 0
+        self._said: list[str] = []
 
     def speak(self, step: Step) -> bytes:
         if step.kind == "raw":
             return bytes(step.args[0])
         self._called = self._called or step.kind == "call"
-        return b"".join(map(_frame, getattr(self, step.kind)(*step.args)))
+        events = getattr(self, step.kind)(*step.args)
+        if step.kind in ("say", "cite", "token"):
+            self._said.append(step.args[0])
+        return b"".join(map(_frame, events))
+
+    def say(self, text: str) -> Events:
+        raise NotImplementedError
+
+    def cite(self, text: str, url: str, title: str | None, quote: str | None) -> Events:
+        return self.say(text)
+
+    def token(self, text: str, logprob: float, top: dict[str, float]) -> Events:
+        return self.say(text)
+
+    def image(self, image: Image) -> Events:
+        return self.fail(400, "the script has an image, and this wire has none")
 
     def fail(self, status: int, message: str) -> Events:
         return [error_body(status, message)]
@@ -47,6 +65,19 @@ def _frame(event: Any) -> bytes:
     return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
+def _logprobs(text: str, logprob: float, top: dict[str, float]) -> list[dict[str, Any]]:
+    others = [{"token": other, "logprob": value} for other, value in top.items()]
+    return [{"token": text, "logprob": logprob, "top_logprobs": others}]
+
+
+def _annotation(start: int, text: str, url: str, title: str | None) -> dict[str, Any]:
+    return {"url": url, "title": title, "start_index": start, "end_index": start + len(text)}
+
+
+def _cost(usage: Usage) -> dict[str, Any]:
+    return {} if usage.cost is None else {"cost": float(usage.cost)}
+
+
 class Chat(Speaker):
     def __init__(self) -> None:
         super().__init__()
@@ -57,6 +88,19 @@ class Chat(Speaker):
 
     def think(self, text: str) -> Events:
         return [self._delta(reasoning_content=text)]
+
+    def cite(self, text: str, url: str, title: str | None, quote: str | None) -> Events:
+        source = {**_annotation(sum(map(len, self._said)), text, url, title), "content": quote}
+        annotation = {"type": "url_citation", "url_citation": source}
+        return [self._delta(content=text, annotations=[annotation])]
+
+    def token(self, text: str, logprob: float, top: dict[str, float]) -> Events:
+        event = self._delta(content=text)
+        event["choices"][0]["logprobs"] = {"content": _logprobs(text, logprob, top)}
+        return [event]
+
+    def image(self, image: Image) -> Events:
+        return [self._delta(images=[{"type": "image_url", "image_url": {"url": as_url(image)}}])]
 
     def call(self, call_id: str, name: str, arguments: str) -> Events:
         index = self._next_block()
@@ -76,7 +120,7 @@ class Chat(Speaker):
         }
         return [
             self._delta(self._reason(reason)),
-            {**_CHUNK, "choices": [], "usage": counts},
+            {**_CHUNK, "choices": [], "usage": counts | _cost(usage)},
             "[DONE]",
         ]
 
@@ -89,6 +133,14 @@ class Chat(Speaker):
 class Messages(Speaker):
     def say(self, text: str) -> Events:
         return self._block({"type": "text", "text": ""}, {"type": "text_delta", "text": text})
+
+    def cite(self, text: str, url: str, title: str | None, quote: str | None) -> Events:
+        source = {"url": url, "title": title, "cited_text": quote, "encrypted_index": "signed"}
+        return self._block(
+            {"type": "text", "text": ""},
+            {"type": "citations_delta", "citation": {"type": _WEB_CITATION, **source}},
+            {"type": "text_delta", "text": text},
+        )
 
     def think(self, text: str) -> Events:
         return self._block(
@@ -108,6 +160,7 @@ class Messages(Speaker):
 
     def finish(self, reason: str, usage: Usage) -> Events:
         reasons = {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal"}
+        reasons["paused"] = "pause_turn"
         counts = {
             "input_tokens": usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens,
             "output_tokens": usage.output_tokens,
@@ -116,7 +169,7 @@ class Messages(Speaker):
             "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
         }
         delta = {"stop_reason": reasons.get(self._reason(reason), "tool_use")}
-        last = {"type": "message_delta", "delta": delta, "usage": counts}
+        last = {"type": "message_delta", "delta": delta, "usage": counts | _cost(usage)}
         return [*self._opening(), last, {"type": "message_stop"}]
 
     def _opening(self) -> Events:
@@ -134,9 +187,21 @@ class Messages(Speaker):
 
 
 class Responses(Speaker):
-    def say(self, text: str) -> Events:
-        content = [{"type": "output_text", "text": text}]
+    def say(self, text: str, **fields: Any) -> Events:
+        content = [{"type": "output_text", "text": text, **fields}]
         return self._item({"type": "message"}, "output_text", text, content=content)
+
+    def cite(self, text: str, url: str, title: str | None, quote: str | None) -> Events:
+        annotation = {"type": "url_citation", **_annotation(0, text, url, title)}
+        return self.say(text, annotations=[annotation])
+
+    def token(self, text: str, logprob: float, top: dict[str, float]) -> Events:
+        return self.say(text, logprobs=_logprobs(text, logprob, top))
+
+    def image(self, image: Image) -> Events:
+        made = {"result": as_base64(image), "output_format": str(image.media_type).split("/")[1]}
+        added, _, done = self._item({"type": "image_generation_call"}, "", "", **made)
+        return [added, done]
 
     def think(self, text: str) -> Events:
         final = {"summary": [{"type": "summary_text", "text": text}]}
@@ -162,7 +227,7 @@ class Responses(Speaker):
             },
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
-        response = {"model": MODEL, "status": status, "usage": counts}
+        response = {"model": MODEL, "status": status, "usage": counts | _cost(usage)}
         details = {"incomplete_details": None if reason == "stop" else why}
         return [{"type": f"response.{status}", "response": {**response, **details}}]
 
@@ -176,11 +241,33 @@ class Responses(Speaker):
 
 
 class Gemini(Speaker):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sources: list[dict[str, Any]] = []
+        self._supports: list[dict[str, Any]] = []
+
     def say(self, text: str) -> Events:
         return [self._candidate({"text": text})]
 
     def think(self, text: str) -> Events:
         return [self._candidate({"text": text, "thought": True})]
+
+    def cite(self, text: str, url: str, title: str | None, quote: str | None) -> Events:
+        start = len("".join(self._said).encode())
+        segment = {"startIndex": start, "endIndex": start + len(text.encode()), "text": text}
+        self._supports.append({"segment": segment, "groundingChunkIndices": [len(self._sources)]})
+        self._sources.append({"web": {"uri": url, "title": title}})
+        return self.say(text)
+
+    def token(self, text: str, logprob: float, top: dict[str, float]) -> Events:
+        others = [{"token": other, "logProbability": value} for other, value in top.items()]
+        chosen = [{"token": text, "logProbability": logprob}]
+        result = {"chosenCandidates": chosen, "topCandidates": [{"candidates": others}]}
+        return [self._candidate({"text": text}, logprobsResult=result)]
+
+    def image(self, image: Image) -> Events:
+        inline = {"mimeType": image.media_type, "data": as_base64(image)}
+        return [self._candidate({"inlineData": inline, "thoughtSignature": "signed image"})]
 
     def call(self, call_id: str, name: str, arguments: str) -> Events:
         parsed = jsontext.parse_object(arguments)
@@ -195,7 +282,13 @@ class Gemini(Speaker):
             "thoughtsTokenCount": usage.reasoning_tokens,
             "cachedContentTokenCount": usage.cached_tokens,
         }
-        last = self._candidate({"text": ""}, finishReason=reasons[reason])
+        ending: dict[str, Any] = {"finishReason": reasons.get(reason, "CONTINUATION")}
+        if reason == "paused":
+            ending["continuationToken"] = "scripted"
+        if self._sources:
+            grounding = {"groundingChunks": self._sources, "groundingSupports": self._supports}
+            ending["groundingMetadata"] = grounding
+        last = self._candidate({"text": ""}, **ending)
         return [{**last, "usageMetadata": counts}]
 
     def _candidate(self, part: dict[str, Any], **fields: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar, Union
 
+from ..attachments import Image
 from ..errors import ConfigError
 from ..results import Usage
 
@@ -41,6 +42,21 @@ def call(name: str, arguments: Mapping[str, Any] | str = "{}", *, id: str | None
     )
 
 
+def cite(text: str, url: str, title: str | None = None, quote: str | None = None) -> Step:
+    """Send a piece of the answer, and the source that it rests on."""
+    return Step("cite", (text, url, title, quote))
+
+
+def token(text: str, logprob: float, top: Mapping[str, float] | None = None) -> Step:
+    """Send a token of the answer, with its log probability and those of its alternatives."""
+    return Step("token", (text, logprob, dict(top or {})))
+
+
+def image(data: bytes) -> Step:
+    """Send an image that the model has made: a PNG, JPEG, GIF or WebP."""
+    return Step("image", (Image(data),))
+
+
 def raw(data: bytes) -> Step:
     """Send these bytes in the body. ``raw(b"")`` sends the response head alone."""
     return Step("raw", (data,))
@@ -52,9 +68,14 @@ def pause(until: float | threading.Event) -> Step:
 
 
 def finish(reason: str = "stop", usage: Usage = Usage(10, 5)) -> Step:  # noqa: B008
-    """End the turn whole, with ``"stop"``, ``"length"`` or ``"content_filter"``."""
-    if reason not in ("stop", "length", "content_filter"):
-        raise ConfigError("a scripted turn finishes with 'stop', 'length' or 'content_filter'")
+    """End the turn whole, with ``"stop"``, ``"length"``, ``"content_filter"`` or ``"paused"``.
+
+    Only Anthropic and Gemini pause a turn. A ``cost`` in ``usage`` is reported as the vendor's.
+    """
+    if reason not in ("stop", "length", "content_filter", "paused"):
+        raise ConfigError(
+            "a scripted turn finishes with 'stop', 'length', 'content_filter' or 'paused'"
+        )
     return Step("finish", (reason, usage))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 from typing import Any
 
 from ..formats import jsontext
@@ -45,5 +46,16 @@ class Arguments:
             return {} if finished else None
         arguments = jsontext.parse_object(text)
         if arguments is None and finished and self._growing > 2:
-            return jsontext.parse_object(self._last)  # Each fragment held all the text so far.
-        return arguments
+            arguments = jsontext.parse_object(self._last)  # Each fragment held all the text so far.
+        return _repaired(text) if arguments is None and finished else arguments
+
+
+def _repaired(text: str) -> dict[str, Any] | None:
+    """Read what has one reading only: raw newlines in strings, and an object encoded twice."""
+    try:
+        value = json.loads(text, strict=False)
+        if isinstance(value, str):
+            value = json.loads(value, strict=False)
+        return jsontext.parse_object(json.dumps(value))
+    except (ValueError, RecursionError):
+        return None

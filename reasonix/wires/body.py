@@ -2,23 +2,75 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import attrs
 
 from ..errors import ConfigError
+from ..messages import Message, Tool, is_prefill
 from ..request import Request
+from .hints import HINTS, hints_of, placed
 from .history import repair
+from .prose import Overlap
 from .wire import Json, Target, Wire, merge
+
+_NO_SEARCH = (
+    "search=True. Web search is on anthropic, gemini, vertex, openrouter, openai-responses, "
+    "and on openai and azure at their own addresses."
+)
 
 
 def body_of(wire: Wire, request: Request, target: Target) -> Json:
-    messages = repair(request.messages, target.vendor)
+    """Return the body, or raise `ConfigError` for what the target cannot do."""
+    takes = wire.takes(target)
+    if request.search and "search" not in takes:
+        raise target.cannot(_NO_SEARCH)
+    if request.logprobs is not None and "logprobs" not in takes:
+        raise target.cannot("logprobs: it gives no log probabilities")
+    messages = list(request.messages)
+    if is_prefill(messages[-1]):
+        _check_prefill(request, target, takes)
+        # After white space a model picks a wrong token, and Claude refuses to go on.
+        messages[-1] = attrs.evolve(messages[-1], content=messages[-1].text.rstrip())
+    messages = repair(messages, target.vendor, takes, [tool.name for tool in request.tools])
     if not messages:
         raise ConfigError("the request has nothing to send: its messages are empty")
+    extra = {name: value for name, value in (request.extra or {}).items() if name != HINTS}
     # Without tools, "auto" and "none" mean nothing, and vendors refuse them.
-    choice = request.tool_choice if request.tools or "tools" in (request.extra or ()) else None
-    request = attrs.evolve(request, messages=messages, tool_choice=choice)
-    extra = dict(request.extra or {})
-    for name in [name for name in extra if name in wire.sampling]:
-        group, field = wire.sampling[name]
-        extra[group] = {field: extra.pop(name), **(extra.get(group) or {})}
-    return merge(wire.build(request, target), extra)
+    choice = request.tool_choice if request.tools or "tools" in extra else None
+    tools = [_typed(tool) for tool in request.tools]
+    body = wire.build(
+        attrs.evolve(request, messages=messages, tools=tools, tool_choice=choice), target
+    )
+    if hints := hints_of(request):
+        body = merge(body, placed(hints, wire.hints_for(request, target)))
+    stay = {name: value for name, value in extra.items() if name not in wire.sampling}
+    return merge(merge(body, placed(extra, wire.sampling)), stay)
+
+
+def overlap_of(last: Message, echoes: bool) -> Overlap | None:
+    """Return what the answer to a prefill may repeat of it."""
+    return Overlap(last.text, echoes) if is_prefill(last) else None
+
+
+def _check_prefill(request: Request, target: Target, takes: Collection[str]) -> None:
+    if "prefill" not in takes:
+        raise target.cannot(f"a prefill: {target.model} is not known to continue an answer")
+    thinking = request.effort not in (None, "none")
+    obstacles = {
+        "a schema": request.schema is not None,
+        "a forced tool": request.tool_choice not in (None, "auto", "none"),
+        "search": request.search,
+        "logprobs": request.logprobs is not None,
+        "thinking": thinking and target.traits.family == "claude",
+    }
+    for name, present in obstacles.items():
+        if present:
+            raise target.cannot(f"a prefill together with {name}")
+
+
+def _typed(tool: Tool) -> Tool:
+    """Arguments are always an object, but vendors want to be told."""
+    if "type" in tool.parameters:
+        return tool
+    return attrs.evolve(tool, parameters={"type": "object", "properties": {}, **tool.parameters})

@@ -22,10 +22,10 @@ class Failure(Exception):
     """Raised by a wire for an error that it finds in an event; it carries the error's JSON."""
 
     @classmethod
-    def aborted(cls, reason: str, detail: object = None) -> Failure:
-        """The failure of a generation that a finish reason reports, and that may work next time."""
+    def aborted(cls, reason: str, detail: object = None, status: int = 500) -> Failure:
+        """The failure that a finish reason reports. With the status 500, it may work next time."""
         said = f"generation failed with the reason {reason} {detail or ''}"
-        return cls({"message": said, "code": reason, "status": 500})
+        return cls({"message": said, "code": reason, "status": status})
 
 
 class TurnDecoder:
@@ -72,6 +72,8 @@ class TurnDecoder:
     def feed_rest(self, events: list[tuple[str, str]], clean: bool) -> None:
         """An unterminated event counts only if it is all there, and is an error or the end mark."""
         turn = self.turn
+        if self._events.can_rejoin():
+            return
         for name, data in events:
             complete = _is_complete(data)
             if name == "error" and not complete and (not clean or data.startswith("{")):

@@ -20,6 +20,8 @@ _NO_QUOTA = (
     r"insufficient.(quota|balance|credit|fund)|(credit|account).balance|payment.required"
     r"|billing.(error|not.active|hard.limit)|exceeded_current_quota|arrearage|out of credit"
     r"|available credits|(any|no|more) credits|spend(ing)?.limit|usage.limit|budget.*exceeded"
+    r"|spend(ing)?.cap|credits.{0,20}(depleted|exhausted|used up)|key.limit.(exceeded|reached)"
+    r"|(monthly|weekly|total|credit).limit.(exceeded|reached)"
 )
 # Gemini uses OpenAI's sentence for a limit per minute as well, and then says how long to wait.
 _QUOTA_PROSE = r"exceeded your current quota"
@@ -34,7 +36,21 @@ _OVERFLOW = (
     r"|maximum (allowed )?(prompt|input) length|input token count.*exceeds|too many (input )?tokens"
     r"|reduce the length of the messages|exceeded model token limit|range of input length"
     r"|maximum model length|max_model_len|prompt exceeds|tokens \+ .max_new_tokens. must be"
+    r"|(prompt|input|message|context|conversation).too.(long|large)|context.overflow|\bn_ctx\b"
+    r"|(prompt|input).(token.count|tokens?|length)\b.{0,40}(exceed|over the|above the|greater than)"
+    r"|max(imum)?.(prompt|input|message).tokens|(input|prompt).tokens?.(limit.)?exceeded"
+    r"|tokens?.limit.(exceeded|reached)|exceeds?.{0,30}(token limit|maximum number of tokens)"
+    r"|tokens\) is too large|tokens, exceeding max|longer than .{0,20}tokens"
+    r"|maximum allowed token size|expected maxLength|超长|超过.{0,10}(上下文|最大长度)"
 )
+# What a request asks to be written is no overflow.
+_OUTPUT_LIMIT = r"(output|completion).tokens?.limit"
+_AMOUNT = r"(\d{1,9}(?:\.\d+)?) ?(ms|millisec|s|m|h)(?:econds?|onds?|ecs?|inutes?|ins?|ours?|rs?)?"
+_WAIT = (
+    r"\b(?:(?:retry|try again|resets?|available)\w* (?:in|after)|wait(?: for)?)"
+    rf" (?:about |approximately |at least |~)?((?:{_AMOUNT}(?![a-z])(?:,? (?:and )?)?){{1,3}})"
+)
+_SECONDS = {"ms": 0.001, "millisec": 0.001, "s": 1, "m": 60, "h": 3600}
 #: The status that an error inside a stream implies, if it names none.
 _IMPLIED = {
     r"overloaded": 529,
@@ -44,6 +60,7 @@ _IMPLIED = {
     r"unavailable|capacity|try again|please retry|connection (reset|closed|lost)": 503,
     r"server.(had an )?error|api_error|internal|upstream|network.error|disconnected": 500,
 }
+_CODE_FIELDS = ("code", "type", "status", "status_code", "error_type", "error_code")
 _ADVICE = {
     ContextOverflowError: ("found the prompt too long", "Shorten the history or lower max_tokens."),
     RateLimitError: ("is limiting requests", "Slow down, or try again later."),
@@ -69,7 +86,8 @@ class ErrorReader:
         """Return the error in a response body or, with no `status`, in an event."""
         body = self.redact(text)[:MAX_BODY]
         said, codes, named_status = _read(text)
-        said = " ".join(self.redact(said).split())[:MAX_SAID].rstrip(".")
+        prose = " ".join(self.redact(said).split())[:MAX_BODY]
+        said = prose[:MAX_SAID].rstrip(".")
         codes = [self.redact(code)[:100] for code in codes]
         # What a server quotes is ours: a tool named get_account_balance says nothing of credit.
         quotes = "'`" if '"message"' in said else "'`\""
@@ -77,9 +95,8 @@ class ErrorReader:
         where = f"HTTP {status}" if status else "in the stream"
         implied = next((code for clue, code in _IMPLIED.items() if _finds(clue, clues)), None)
         status = status or named_status or implied
-        delay = re.search(r'"retryDelay\\?":\s*\\?"(\d{1,9}(\.\d+)?)s', body)
-        if retry_after is None and delay:
-            retry_after = float(delay[1])
+        if retry_after is None:
+            retry_after = _wait(body, prose)
 
         code = next(iter(codes), None)
         kind = _classify(status, clues)
@@ -108,6 +125,17 @@ def _finds(pattern: str, text: str) -> bool:
     return re.search(pattern, text, re.IGNORECASE) is not None
 
 
+def _wait(body: str, prose: str) -> float | None:
+    """Return the wait that an error names. Gemini rounds its field down, but not its prose."""
+    waits = []
+    if field := re.search(r'"retryDelay\\?":\s*\\?"(\d{1,9}(\.\d+)?)s', body):
+        waits.append(float(field[1]))
+    if words := re.search(_WAIT, prose.lower()):
+        amounts = re.findall(_AMOUNT, words[1])
+        waits.append(sum(float(count) * _SECONDS[unit] for count, unit in amounts))
+    return max(waits, default=None)
+
+
 def _out_of_quota(status: int | None, clues: str, body: str, retry_after: float | None) -> bool:
     if status == 402 or _finds(r'"quotaId\\?":\s*\\?"\w*PerDay', body):
         return True
@@ -124,7 +152,7 @@ def _classify(status: int | None, clues: str) -> type[APIError]:
         return AuthError
     if status == 429 or (_finds(_RATE, clues) and (status or 0) < 500):
         return RateLimitError
-    if _finds(_OVERFLOW, clues):
+    if _finds(_OVERFLOW, clues) and not _finds(_OUTPUT_LIMIT, clues):
         return ContextOverflowError
     if status == 403 and not _finds(
         r"model_not_found|moderation|flagged|content.(policy|filter)", clues
@@ -146,11 +174,11 @@ def _read(text: str) -> tuple[str, list[str], int | None]:
         return text, [], None
     inner = data.get("error") or data.get("detail")
     error = {**data, **inner} if isinstance(inner, dict) else data
-    said = error.get("message") or inner or text
+    said = error.get("message") or error.get("Message") or inner or text
     said = said if isinstance(said, str) else json.dumps(said)
     with contextlib.suppress(KeyError, TypeError):  # OpenRouter wraps its upstream's own words.
         said += ": " + error["metadata"]["raw"]
-    marks = [error.get(name) for name in ("code", "type", "status", "status_code", "error_type")]
+    marks = [error.get(name) for name in _CODE_FIELDS]
     words = [str(mark) for mark in marks if type(mark) in (str, int) and mark not in ("", "error")]
     statuses = [word for word in words if re.fullmatch("[345][0-9][0-9]", word)]
     codes = [word for word in words if word not in statuses]

@@ -8,63 +8,107 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, Union
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeVar, Union
 
 import attrs
 
-from ..attachments import File, Image
+from ..attachments import File, Image, relabelled
 from ..formats import jsontext, textfile
-from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, parts_of
-from .state import layout_of
-from .wire import Json, Target
+from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, is_paused, parts_of
+from .state import cache_marks_of, is_signed_summary, layout_of
+from .wire import Json, Target, present
 
 AnyCall = Union[ToolCall, InvalidToolCall]
+C = TypeVar("C", ToolCall, InvalidToolCall)
 
 UNANSWERED = "This call was not run."
+GO_ON = "Go on from where you stopped, without repeating anything."
 
+_SUMMARY = "This is a summary of the conversation so far:"
 _TEXTUAL = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|toml)$").match
 
 
-def repair(messages: Sequence[Message], vendor: str) -> list[Message]:
+def repair(
+    messages: Sequence[Message], vendor: str, takes: Collection[str], tools: Collection[str]
+) -> list[Message]:
     """Return a history in which each call's result comes next, and each result has its call.
 
-    Empty assistant turns and other vendors' reasoning are dropped.
+    Empty assistant turns and other vendors' reasoning are dropped. `takes` is the wire's, and
+    `tools` names those of the request.
     """
     slots: list[Message] = []
     waiting: dict[str, list[int]] = {}
-    for message in map(_with_text_files_inline, messages):
-        if message.role == "tool":
-            if places := waiting.get(message.tool_call_id or ""):
-                slots[places.pop(0)] = message
-        elif message.role == "user" or parts_of(message) or calls_of(message):
-            slots.append(_for_vendor(message, vendor))
+    for given in map(_with_true_parts, messages):
+        if given.role == "tool":
+            if places := waiting.get(given.tool_call_id or ""):
+                slots[places.pop(0)] = given
+            continue
+        message, *after = _for_vendor(given, vendor, takes)
+        if message.role == "user" or parts_of(message) or calls_of(message) or _is_needed(message):
+            slots.append(_with_fitting_names(message, tools))
             fresh: dict[str, list[int]] = {}
             for call in calls_of(message):
                 fresh.setdefault(call.id, []).append(len(slots))
                 slots.append(Message.tool_result(call, UNANSWERED, is_error=True))
             waiting.update(fresh)  # Some servers use the same ids in every turn.
+            slots += after
+    if slots and slots[-1].role == "assistant" and is_paused(messages[-1]):
+        # Only the vendor that paused a turn goes on from it unasked.
+        slots += [] if is_paused(slots[-1]) else [Message("user", GO_ON)]
     return slots
 
 
-def _with_text_files_inline(message: Message) -> Message:
-    """Few vendors take a text file as a file; all take text."""
+def _with_true_parts(message: Message) -> Message:
     if isinstance(message.content, str):
         return message
-    return attrs.evolve(message, content=[_inline(part) for part in message.content])
+    return attrs.evolve(message, content=[_true_part(part) for part in message.content])
 
 
-def _inline(part: Part) -> Part:
-    if not isinstance(part, File) or part.data is None or not _TEXTUAL(part.media_type or ""):
+def _true_part(part: Part) -> Part:
+    """Few vendors take a text file as a file; all take text. None takes a wrong label."""
+    if isinstance(part, str):
         return part
+    if not isinstance(part, File) or part.data is None or not _TEXTUAL(part.media_type or ""):
+        return relabelled(part)
     name = jsontext.compact(part.name or "")
     return f"<file name={name}>\n{textfile.decode(part.data)}\n</file>"
 
 
-def _for_vendor(message: Message, vendor: str) -> Message:
-    if message.state is None or message.state.get("vendor", vendor) == vendor:
+def _for_vendor(message: Message, vendor: str, takes: Collection[str]) -> list[Message]:
+    """Return `message` as `vendor` can take it, and what must follow its calls' results."""
+    maker = (message.state or {}).get("vendor", vendor)
+    if is_signed_summary(message) and not (maker == vendor and "summary" in takes):
+        return [Message("user", f"{_SUMMARY}\n\n{message.text}")]
+    if maker != vendor:
+        marks = present(cache=cache_marks_of(message))
+        message = attrs.evolve(message, state=marks or None, reasoning="")
+    media = media_of(message) if message.role == "assistant" else []
+    if not media or ("own_images" in takes and "vendor" in (message.state or {})):
+        return [message]
+    # Every wire takes images from the user, and hardly any from the assistant.
+    shown = Message("user", ["Attached to your last message:", *media])
+    return [attrs.evolve(message, content=message.text or "See the attachment."), shown]
+
+
+def _is_needed(message: Message) -> bool:
+    """Tell whether a turn with nothing to show must go back all the same."""
+    kinds = [slot.get("with", {}).get("type") for slot in layout_of(message)]
+    return is_paused(message) or "compaction" in kinds
+
+
+def _with_fitting_names(message: Message, tools: Collection[str]) -> Message:
+    """A model may invent a name that its own vendor then refuses in the history."""
+
+    def fitted(call: C) -> C:
+        if call.name in tools:
+            return call
+        return attrs.evolve(call, name=re.sub(r"[^a-zA-Z0-9_-]", "_", call.name[:64]))
+
+    if all(call.name in tools for call in calls_of(message)):
         return message
-    return attrs.evolve(message, state=None, reasoning="")
+    calls, invalid = map(fitted, message.tool_calls), map(fitted, message.invalid_tool_calls)
+    return attrs.evolve(message, tool_calls=calls, invalid_tool_calls=invalid)
 
 
 class CallIds:
@@ -92,9 +136,10 @@ class CallIds:
 def arrange(message: Message, target: Target) -> Iterator[tuple[str | AnyCall | None, Json]]:
     """Yield an assistant turn in the order in which it came: text, calls, None if opaque.
 
-    Each comes with the vendor's own fields for it. See `Turn` for the layout.
+    Each comes with the vendor's own fields for it. See `Turn` for the layout. An image that is
+    still in the message is opaque, with itself as the field "image".
     """
-    text, calls = text_only(message, target), list(calls_of(message))
+    text, calls, images = message.text, list(calls_of(message)), images_of(message, target)
     layout = layout_of(message) if (message.state or {}).get("vendor") else []
     lengths = [slot["text"] for slot in layout if "text" in slot]
     if sum(lengths) != len(text):  # The caller has edited the text: its first slot takes it all.
@@ -105,6 +150,9 @@ def arrange(message: Message, target: Target) -> Iterator[tuple[str | AnyCall | 
         if "text" in slot:
             start, at = at, at + next(sizes)
             yield text[start:at], fields
+        elif "image" in slot:
+            if images:
+                yield None, {**fields, "image": images.pop(0)}
         elif "call" not in slot:
             yield None, fields
         elif call := next((call for call in calls if call.id == slot["call"]), None):
@@ -113,6 +161,8 @@ def arrange(message: Message, target: Target) -> Iterator[tuple[str | AnyCall | 
     for rest in (text[at:], *calls):
         if rest:
             yield rest, {}
+    for image in images:
+        yield None, {"image": image}
 
 
 def split_system(messages: Sequence[Message], target: Target) -> tuple[list[str], list[Message]]:
@@ -123,11 +173,21 @@ def split_system(messages: Sequence[Message], target: Target) -> tuple[list[str]
     count = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
     if count == len(messages):
         raise target.cannot("system text alone: add a user message")
-    rest = [
-        Message("user", f"<system>\n{text_only(m, target)}\n</system>") if m.role == "system" else m
-        for m in messages[count:]
-    ]
+    rest = [_as_users(m, target) if m.role == "system" else m for m in messages[count:]]
     return [text_only(message, target) for message in messages[:count]], rest
+
+
+def _as_users(message: Message, target: Target) -> Message:
+    text = f"<system>\n{text_only(message, target)}\n</system>"
+    return Message("user", text, state=message.state)
+
+
+def images_of(message: Message, target: Target) -> list[Image]:
+    """Return the images in an assistant's message."""
+    images = [part for part in parts_of(message) if isinstance(part, Image)]
+    if len(images) < len(media_of(message)):
+        raise target.cannot("a file in a message of the role 'assistant'")
+    return images
 
 
 def text_only(message: Message, target: Target) -> str:

@@ -1,102 +1,160 @@
-"""An answer's JSON Schema, as each vendor can take it."""
+"""JSON Schemas on their way out: walking and rewriting them, and OpenAI's strict mode."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ..formats import jsontext
+from .wire import Json
 
 #: The schema that asks for no more than what vendors call JSON mode.
 ANY_OBJECT = {"type": "object"}
 
-_MAPS = ("properties", "$defs", "definitions")
-_LISTS = ("anyOf", "oneOf", "allOf")
-_SHAPE = {"type", "description", "title", "enum", "const", "$ref", "anyOf", "items", "required"}
-_SHAPE |= {*_MAPS, "additionalProperties", "format"}
-_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
-_BOUNDS = {"pattern", "minimum", "maximum", "multipleOf", "minItems", "maxItems"}
+MAPS = ("properties", "$defs", "definitions")
+LISTS = ("anyOf", "oneOf", "allOf")
+SHAPE = {"type", "description", "title", "enum", "const", "$ref", "anyOf", "items", "required"}
+SHAPE |= {*MAPS, "additionalProperties", "format"}
+FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
+
+_STRICT = SHAPE | {"pattern", "minimum", "maximum", "multipleOf", "minItems", "maxItems"}
 
 
-def instruction(schema: dict[str, Any]) -> str:
+def instruction(schema: Json) -> str:
     """Return the system text that stands in for a schema where the vendor cannot enforce it."""
     return f"Answer with JSON alone. It must match this JSON Schema:\n{jsontext.compact(schema)}"
 
 
-def is_strict(schema: dict[str, Any]) -> bool:
-    """Tell whether OpenAI's strict mode takes `schema`: closed objects, every field required."""
-    return schema.get("type") == "object" and all(
-        _typed(node)
-        and node.keys() <= _SHAPE | _BOUNDS
-        and node.get("format", "date") in _FORMATS
-        and ("$ref" not in node or len(node) == 1)
-        and (not _is_object(node) or _closed_and_required(node))
-        for node in _nodes(schema)
-    )
+def instruction_beside_tools(schema: Json) -> str:
+    """Return the same for a model that has tools, which it must not feel barred from calling."""
+    return f"Call the tools that you need first. Then: {instruction(schema)}"
 
 
-def for_anthropic(schema: dict[str, Any]) -> dict[str, Any] | None:
-    """Return `schema` with closed objects and its bounds in prose; None if it cannot be done."""
-    fits = all(_typed(node) and not _is_map(node) for node in _nodes(schema))
-    return _reduced(schema) if fits and not _is_recursive(schema) else None
+def for_openai(schema: Json) -> tuple[Json, bool]:
+    """Return the schema to send, and whether strict mode takes it.
+
+    Strict mode wants closed objects with every field required. Objects with a title, as pydantic
+    writes a class, are made so: whatever fits then, fits the original too.
+    """
+    if _is_strict(schema):
+        return schema, True
+    if all(is_typed(node) and _can_close(node) for node in nodes(schema)):
+        closed = rewritten(_with_root_inline(schema), _closed)
+        if _is_strict(closed) and any("title" in node for node in nodes(schema)):
+            return closed, True
+    return schema, False
 
 
-def _nodes(node: Any) -> Iterator[Any]:
+def nodes(node: Any) -> Iterator[Any]:
     yield node
     if isinstance(node, dict):
-        children = [child for name in _MAPS for child in node.get(name, {}).values()]
-        children += [child for name in _LISTS for child in node.get(name, ())]
+        children = [child for name in MAPS for child in node.get(name, {}).values()]
+        children += [child for name in LISTS for child in node.get(name, ())]
         for child in children + ([node["items"]] if "items" in node else []):
-            yield from _nodes(child)
+            yield from nodes(child)
 
 
-def _typed(node: Any) -> bool:
-    return (
-        isinstance(node, dict)
-        and any(name in node for name in ("type", "enum", "const", "$ref", *_LISTS))
-        and (node.get("type") != "array" or "items" in node)
-    )
+def rewritten(node: Json, change: Callable[[Json], Json]) -> Json:
+    """Return a schema with `change` applied to each node, from the leaves up. oneOf is anyOf."""
+    copy: Json = {}
+    for name, value in node.items():
+        if name in MAPS:
+            copy[name] = {key: rewritten(child, change) for key, child in value.items()}
+        elif name in LISTS:
+            copy[name.replace("oneOf", "anyOf")] = [rewritten(child, change) for child in value]
+        else:
+            copy[name] = rewritten(value, change) if name == "items" else value
+    return change(copy)
 
 
-def _is_object(node: dict[str, Any]) -> bool:
+def only(node: Json, keywords: Collection[str], formats: Collection[str]) -> Json:
+    """Return `node` with its other keywords moved into its description."""
+    kept: Json = {}
+    prose: Json = {}
+    for name, value in node.items():
+        if name == "allOf" or (name in keywords and (name != "format" or value in formats)):
+            kept[name] = value
+        elif name != "$schema":
+            prose[name] = value
+    return with_prose(kept, prose)
+
+
+def with_prose(node: Json, keywords: Json) -> Json:
+    if not keywords:
+        return node
+    said = f"{node.get('description', '')} {jsontext.compact(keywords)}"
+    return {**node, "description": said.strip()}
+
+
+def is_typed(node: Any) -> bool:
+    if not isinstance(node, dict):
+        return False
+    if node.keys() & {"enum", "const", "$ref", *LISTS}:
+        return True
+    return "type" in node and (node["type"] != "array" or "items" in node)
+
+
+def is_object(node: Json) -> bool:
     kind = node.get("type")
     return kind == "object" or (isinstance(kind, list) and "object" in kind)
 
 
-def _is_map(node: dict[str, Any]) -> bool:
-    return _is_object(node) and bool(node.get("additionalProperties", "properties" not in node))
+def is_map(node: Json) -> bool:
+    return is_object(node) and bool(node.get("additionalProperties", "properties" not in node))
 
 
-def _closed_and_required(node: dict[str, Any]) -> bool:
-    names = set(node.get("properties", ()))
-    return node.get("additionalProperties") is False and names == set(node.get("required", ()))
-
-
-def _is_recursive(schema: dict[str, Any]) -> bool:
-    named = {f"#/{map}/{name}": node for map in _MAPS for name, node in schema.get(map, {}).items()}
+def is_recursive(schema: Json) -> bool:
     needs = {
-        name: {node["$ref"] for node in _nodes(root) if "$ref" in node}
-        for name, root in {**named, "#": schema}.items()
+        name: {node["$ref"] for node in nodes(root) if "$ref" in node}
+        for name, root in {**_named(schema), "#": schema}.items()
     }
     while settled := [name for name, refs in needs.items() if refs.isdisjoint(needs)]:
         needs = {name: refs for name, refs in needs.items() if name not in settled}
     return bool(needs)
 
 
-def _reduced(node: dict[str, Any]) -> dict[str, Any]:
-    kept: dict[str, Any] = {}
-    prose = {}
-    for name, value in node.items():
-        if name in _MAPS:
-            kept[name] = {key: _reduced(child) for key, child in value.items()}
-        elif name in _LISTS:
-            kept[name.replace("oneOf", "anyOf")] = [_reduced(child) for child in value]
-        elif name in _SHAPE and (name != "format" or value in {*_FORMATS, "uri"}):
-            kept[name] = _reduced(value) if name == "items" else value
-        elif name != "$schema":
-            prose[name] = value
-    if _is_object(node):
-        kept["additionalProperties"] = False
-    if prose:
-        kept["description"] = f"{kept.get('description', '')} {jsontext.compact(prose)}".strip()
-    return kept
+def _named(schema: Json) -> Json:
+    return {f"#/{map}/{name}": node for map in MAPS for name, node in schema.get(map, {}).items()}
+
+
+def _is_strict(schema: Json) -> bool:
+    return schema.get("type") == "object" and all(
+        is_typed(node)
+        and node.keys() <= _STRICT
+        and node.get("format", "date") in FORMATS
+        and ("$ref" not in node or len(node) == 1)
+        and (not is_object(node) or _is_closed(node))
+        for node in nodes(schema)
+    )
+
+
+def _is_closed(node: Json) -> bool:
+    names = set(node.get("properties", ()))
+    return node.get("additionalProperties") is False and names == set(node.get("required", ()))
+
+
+def _can_close(node: Json) -> bool:
+    if not is_object(node) or _is_closed(node):
+        return True
+    named = set(node.get("required", ())) <= set(node.get("properties", ()))
+    return "title" in node and named and not is_map(node) and "patternProperties" not in node
+
+
+def _with_root_inline(schema: Json) -> Json:
+    """Pydantic writes a recursive class as a reference, and the root must be an object."""
+    rest = {name: value for name, value in schema.items() if name != "$ref"}
+    return {**_named(schema).get(schema.get("$ref", ""), schema), **rest}
+
+
+def _closed(node: Json) -> Json:
+    node = {name: value for name, value in node.items() if name != "discriminator"}
+    if node.get("default", "") is None:
+        del node["default"]
+    node = only(node, _STRICT, FORMATS)
+    if len(node.get("allOf", ())) == 1:
+        node["anyOf"] = node.pop("allOf")
+    if "$ref" in node and len(node) > 1:  # A reference must stand alone.
+        node["anyOf"] = [{"$ref": node.pop("$ref")}]
+    if is_object(node):
+        node |= {"required": list(node.get("properties", ())), "additionalProperties": False}
+    return node

@@ -4,26 +4,32 @@
 - Any output withdraws the end mark.
 
 The *layout* records the order of a turn and the vendor's own fields for each piece, so that it can
-go back as it came. Its slots are ``{"text": length}``, ``{"call": id}`` and ``{}`` for an opaque
-item, each with those fields under ``"with"``. It is stored in `Message.state`, a released format.
+go back as it came. Its slots are ``{"text": length}``, ``{"call": id}``, ``{"image": n}`` and
+``{}`` for an opaque item, each with those fields under ``"with"``. It is stored in `Message.state`,
+a released format.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
+import attrs
+
 from .. import results
+from ..attachments import Image
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
 from ..formats import jsontext
-from ..messages import Message
-from ..results import Reply, Usage
+from ..messages import Content, Message, Part
+from ..prices import Billed, Price, priced
+from ..results import Citation, Logprob, Reply, Usage
 from .arguments import Arguments
 from .calls import PendingCall as PendingCall
 from .calls import judge
-from .prose import Prose
+from .prose import Overlap, Prose
 from .values import number as number
 from .values import string as string
 
@@ -31,6 +37,7 @@ MAX_REPLY = 64 * 2**20
 
 _CUT_SHORT = ("length", "content_filter")
 _SLOT_COST = 1024  # So that a flood of empty calls or items meets the limit too.
+_LEAST_LOGPROB = -9999.0  # What OpenAI sends for a token that is out of the question.
 
 
 class OverLimit(Exception):
@@ -38,9 +45,18 @@ class OverLimit(Exception):
 
 
 class Turn:
-    def __init__(self, vendor: str) -> None:
+    """`overlap` is a prefill's. `alternatives` is how many each log probability may have."""
+
+    def __init__(
+        self,
+        vendor: str,
+        *,
+        price: Price | None = None,
+        overlap: Overlap | None = None,
+        alternatives: int | None = None,
+    ) -> None:
         self.out: list[Chunk] = []
-        self.whole = False
+        self.billed = Billed()
         self.ended = False
         self.usage: Usage | None = None
         self.model: str | None = None
@@ -48,7 +64,14 @@ class Turn:
         #: Opaque fields of the message as a whole.
         self.state: dict[str, Any] = {}
         self._vendor = vendor
+        self._price = price
+        self._overlap = overlap
+        self._alternatives = alternatives
+        self._whole = self._paused = False
         self._reason: str | None = None
+        self._images: list[Image] = []
+        self._citations: dict[Citation, None] = {}
+        self._logprobs: list[Logprob] = []
         self._text, self._reasoning = Prose(), Prose()
         self._calls: list[PendingCall] = []
         self._ids: set[str] = set()
@@ -56,10 +79,36 @@ class Turn:
         self._text_slot: dict[str, Any] | None = None
         self._size = 0
 
+    @property
+    def whole(self) -> bool:
+        return self._whole
+
+    @property
+    def written(self) -> str:
+        return self._text.buffer.getvalue()
+
+    @property
+    def length(self) -> int:
+        return self._text.buffer.tell()
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self._calls or self._images or self.length)
+
+    def has_output(self) -> bool:
+        return self.has_answer or bool(self._reasoning.buffer.tell())
+
     def text(self, piece: str) -> None:
         if piece:
             self.withdraw()
-            if piece := self._text.add(piece):
+            if self._overlap is not None:
+                self.charge(len(piece))  # It may hold the piece back.
+                piece = self._overlap.strip(piece)
+            if piece and (piece := self._text.add(piece)):
                 (self._text_slot or self.begin_text())["text"] += len(piece)
                 self.charge(len(piece))
                 self.out.append(Text(piece))
@@ -79,6 +128,25 @@ class Turn:
     def keep(self, item: dict[str, Any]) -> None:
         """Keep an opaque item, to be sent back. Charge for whatever you add to it later."""
         self._slot(item)
+
+    def image(self, image: Image, **fields: Any) -> None:
+        self.withdraw()
+        self.charge(len(image.data or image.url or ""))
+        self._slot(fields, image=len(self._images))
+        self._images.append(image)
+
+    def cite(self, citation: Citation | None) -> None:
+        """Add a source, unless it is known."""
+        if citation is not None and citation not in self._citations:
+            self.charge(len(repr(citation)))
+            self._citations[citation] = None
+
+    def logprob(self, token: Any, logprob: Any, top: Sequence[tuple[Any, Any]]) -> None:
+        others: dict[str, float] = {}
+        for other, its_logprob in top[: self._alternatives]:
+            others.setdefault(string(other), _finite(its_logprob))
+        self._logprobs.append(Logprob(string(token), _finite(logprob), others))
+        self.charge(sum(len(text) + 8 for text in (string(token), *others)))
 
     def begin_call(self, call_id: str | None, name: str | None, **fields: Any) -> PendingCall:
         call = PendingCall(self._slot(fields, call=""))
@@ -113,6 +181,11 @@ class Turn:
         for call in self._calls:
             self.announce(call)
 
+    def drop_calls(self) -> None:
+        """Forget the calls so far: the server has taken them back."""
+        self._layout = [slot for slot in self._layout if "call" not in slot]
+        self._calls = []
+
     def arguments(self, call: PendingCall, fragment: Any) -> None:
         """Add to a call's arguments. Some servers send the object in place of its text."""
         if fragment is None or fragment == "":
@@ -136,7 +209,15 @@ class Turn:
         self.arguments(call, final)
 
     def count(
-        self, prompt: Any, output: Any, *, total: Any, cached: Any, written: Any, reasoning: Any
+        self,
+        prompt: Any,
+        output: Any,
+        *,
+        total: Any,
+        cached: Any,
+        written: Any,
+        reasoning: Any,
+        cost: Decimal | None = None,
     ) -> None:
         """Set the usage. Some servers leave reasoning out of `output`, which `total` reveals."""
         prompt, total = number(prompt), number(total)
@@ -144,25 +225,31 @@ class Turn:
             max(number(output), total - prompt if prompt else 0),
             *map(number, (cached, written, reasoning)),
         )
-        known = results.counts(self.usage or Usage())  # A later report may have zeros for these.
-        self.usage = Usage(*(new or old for new, old in zip((prompt, *counts), known)))
+        known = self.usage or Usage()  # A later report may have zeros for these.
+        merged = (new or old for new, old in zip((prompt, *counts), results.counts(known)))
+        self.usage = Usage(*merged, cost=known.cost if cost is None else cost)
 
-    def mark(self, reason: str) -> None:
-        """Note the end mark: the server says why it stopped."""
-        if not (self.whole and self._reason in _CUT_SHORT):  # A blander repeat hides no cut.
-            self._reason = reason
-        self.whole = True
+    def bill(self, **terms: Any) -> None:
+        """Note those fields of `Billed` that have a value."""
+        if given := {name: value for name, value in terms.items() if value}:
+            self.billed = attrs.evolve(self.billed, **given)
+
+    def priced_usage(self) -> Usage | None:
+        return self.usage and priced(self.usage, self._price, self.billed)
+
+    def mark(self, reason: str, *, paused: bool = False) -> None:
+        """Note the end mark: the server says why it stopped. If `paused`, it has more to say."""
+        if not (self._whole and self._reason in _CUT_SHORT):  # A blander repeat hides no cut.
+            self._reason, self._paused = reason, paused
+        self._whole = True
 
     def end(self, *, whole: bool = False) -> None:
         """Note the last event. With `whole`, that event is an end mark too."""
         self.ended = True
-        self.whole = self.whole or whole
-
-    def has_output(self) -> bool:
-        return bool(self._calls or self._text.buffer.tell() or self._reasoning.buffer.tell())
+        self._whole = self._whole or whole
 
     def withdraw(self) -> None:
-        self.whole = False
+        self._whole = False
         if self._reason not in _CUT_SHORT:
             self._reason = None
 
@@ -175,6 +262,10 @@ class Turn:
         """Add the calls and `Done`. `flush` hands over text that the wire held back."""
         reason = self._reason
         flush()
+        if self._overlap is not None:
+            self.text(self._overlap.give_up())
+        if self._paused and not self._calls:
+            self.state["paused"] = True
         self.announce_all()
         calls, invalid = judge(self._calls, reason)
         if reason in (None, "stop", "tool_calls"):
@@ -182,13 +273,35 @@ class Turn:
         reasoning = self._reasoning.buffer.getvalue()
         message = Message(
             "assistant",
-            self._text.buffer.getvalue(),
+            self._content(),
             reasoning=reasoning,
             tool_calls=calls,
             invalid_tool_calls=invalid,
             state=self._state(bool(reasoning)),
         )
-        self.out += [*calls, Done(Reply(message, reason, self.usage, self.model, self.request_id))]
+        reply = Reply(
+            message,
+            reason,
+            self.priced_usage(),
+            self.model,
+            self.request_id,
+            citations=tuple(_within(citation, self.length) for citation in self._citations),
+            logprobs=tuple(self._logprobs),
+        )
+        self.out += [*calls, Done(reply)]
+
+    def _content(self) -> Content:
+        text = self.written
+        if not self._images:
+            return text
+        parts: list[Part] = []
+        start = end = 0
+        for slot in self._layout:
+            end += slot.get("text", 0)
+            if "image" in slot:
+                parts += [text[start:end], self._images[slot["image"]]]
+                start = end
+        return tuple(part for part in (*parts, text[start:]) if part)
 
     def _slot(self, fields: dict[str, Any], **slot: Any) -> dict[str, Any]:
         self.charge(_SLOT_COST + (len(json.dumps(fields)) if fields else 0))
@@ -198,10 +311,23 @@ class Turn:
 
     def _state(self, reasoned: bool) -> dict[str, Any] | None:
         state = dict(self.state)
-        if any(slot["with"] for slot in self._layout):
+        if self._images or any(slot["with"] for slot in self._layout):
             state["layout"] = self._layout
         if not (state or reasoned):
             return None
         # Parsing it again proves that the codec can store it: no NaN, no deep nesting.
         checked: dict[str, Any] = jsontext.parse(json.dumps({"vendor": self._vendor, **state}))
         return checked
+
+
+def _within(citation: Citation, length: int) -> Citation:
+    """Return `citation` with a span that lies in the text, or with none."""
+    start, end = citation.start, citation.end
+    if start is None or end is None or start >= min(end, length):
+        return attrs.evolve(citation, start=None, end=None)
+    return attrs.evolve(citation, end=min(end, length))
+
+
+def _finite(logprob: Any) -> float:
+    usable = type(logprob) in (int, float) and _LEAST_LOGPROB < logprob < 1
+    return float(logprob) if usable else _LEAST_LOGPROB

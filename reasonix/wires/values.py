@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from decimal import Decimal, DecimalException
 from typing import Any
 
 
@@ -15,3 +16,21 @@ def string(value: Any) -> str:
 def number(value: Any) -> int:
     """Return a server's token count, or 0 for anything that cannot be one."""
     return int(value) if type(value) in (int, float) and 0 <= value < 2**40 else 0
+
+
+def optional(value: Any) -> str | None:
+    return string(value) or None
+
+
+def offset(value: Any) -> int | None:
+    """Return a position in a text, or None for anything that cannot be one."""
+    return value if type(value) is int and value >= 0 else None
+
+
+def amount(value: Any) -> Decimal | None:
+    """Return an amount of money with the digits that the server wrote, or None."""
+    try:
+        found = Decimal(str(value)) if type(value) in (int, float, str) else None
+        return found.copy_abs() if found is not None and 0 <= found < 2**60 else None
+    except DecimalException:
+        return None

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from ..catalog.traits import Traits, traits
 from ..errors import APIError, ConfigError
-from ..request import Request
+from ..request import EFFORTS, Request
 
 if TYPE_CHECKING:
     from .turn import Turn
 
 Json = dict[str, Any]
+#: The keys that lead to a field of a body.
+Path = tuple[str, ...]
 
 #: Thinking tokens for each effort, for vendors that take a budget in place of a level.
 BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192, "high": 16384}
@@ -27,10 +30,15 @@ class Quirks:
     #: The header for the key, if not the wire's own.
     key_header: str | None = None
     max_tokens_field: str = "max_tokens"
-    #: Whether to send stream_options (chat) or ask for encrypted reasoning (Responses).
+    #: Whether to send the fields that some servers refuse: stream_options, or cache points.
     options: bool = True
+    #: What to ask Responses for: reasoning that can go back, and a summary of it to show.
+    encrypted_reasoning: bool = True
+    reasoning_summary: bool = True
     #: If not, a schema becomes JSON mode and an instruction.
     json_schema: bool = True
+    #: If not, a request with tools gets only the instruction: its grammar would rule out calls.
+    schema_with_tools: bool = False
     #: A key of chat.request.EFFORT_STYLES.
     effort: str = "reasoning_effort"
     #: Where an assistant's reasoning goes back, and whether turns with calls must have it.
@@ -44,6 +52,29 @@ class Quirks:
     files: str | None = "data"
     #: Models with this prefix cache only what is marked.
     mark_cache_for: str | None = None
+    #: Its chat templates take one system message, and that first.
+    one_system: bool = False
+    #: How it takes audio: "data", "wav_or_mp3", "bare", "url", or None if it does not.
+    audio: str | None = None
+    video: bool = False
+    #: It takes back the images that it made, in the assistant's own message.
+    own_images: bool = False
+    logprobs: bool = True
+    #: The type of the tool that turns on its web search.
+    search_tool: str | None = None
+    #: The hints that it would refuse.
+    lacks: tuple[str, ...] = ()
+    #: A key of chat.request.PREFILL_STYLES, or None if it is not known to continue an answer.
+    prefill: str | None = None
+    prefill_echoes: bool = False
+    prefill_with_tools: bool = True
+    prefill_with_thinking: bool = True
+    #: The version of its API that has prefill, in place of the base URL's.
+    prefill_version: str | None = None
+    #: It serves Responses beside chat completions.
+    has_responses: bool = False
+    #: What a refusal has said needs Responses: "tools", or "all".
+    needs_responses: str | None = None
 
 
 @attrs.frozen
@@ -53,6 +84,10 @@ class Target:
     vendor: str
     model: str
     quirks: Quirks = Quirks()
+
+    @property
+    def traits(self) -> Traits:
+        return traits(self.model)
 
     def cannot(self, what: str) -> ConfigError:
         return ConfigError(f"{self.vendor} cannot take {what}")
@@ -72,12 +107,24 @@ class Events:
         """Note a ``[DONE]``, or the end of a whole JSON answer. Only on one wire is it a mark."""
         self.turn.end()
 
+    def can_rejoin(self) -> bool:
+        """Tell whether another connection can bring what this one has not finished."""
+        return False
+
     def flush(self) -> None:
         """Hand over whatever was held back, now that the turn is whole."""
 
 
 def _no_amendment(error: APIError, quirks: Quirks) -> Quirks:
     return quirks
+
+
+def _takes_little(target: Target) -> Collection[str]:
+    return {"stop"}
+
+
+def _no_headers(request: Request, body: Json) -> dict[str, str]:
+    return {}
 
 
 def _openai_models(page: Any) -> tuple[list[Any], Mapping[str, str]]:
@@ -99,13 +146,31 @@ class Wire:
     #: The version that the vendor's SDK appends to a base URL, if it does.
     version: str | None = None
     #: Where this wire keeps the sampling fields that chat completions has at the top.
-    sampling: Mapping[str, tuple[str, str]] = attrs.Factory(dict)
+    sampling: Mapping[str, Path] = attrs.Factory(dict)
     #: From a page of the model list, its names and the query for the next page.
     models: Callable[[Any], tuple[list[Any], Mapping[str, str]]] | None = _openai_models
     #: What cuts the answer into events, if not SSE: a framing of the transport's.
     framing: Callable[[int], Any] | None = None
     #: From a refusal that names an optional field of ours, the quirks that avoid it.
     amend: Callable[[APIError, Quirks], Quirks] = _no_amendment
+    #: Which of these a target takes: search, logprobs, prefill, summary (its own), own_images (in
+    #: the assistant's message), name, detail, stop, cache (a request's own marks).
+    takes: Callable[[Target], Collection[str]] = _takes_little
+    #: Where each hint that it takes goes, if that is not just `sampling`.
+    hints: Callable[[Request, Target], Mapping[str, Path]] | None = None
+    #: The headers that a request and its body call for.
+    headers_for: Callable[[Request, Json], dict[str, str]] = _no_headers
+
+    def hints_for(self, request: Request, target: Target) -> Mapping[str, Path]:
+        return self.hints(request, target) if self.hints else self.sampling
+
+
+def nearest_level(effort: str, levels: Sequence[str]) -> str:
+    """Return the level closest to `effort`; of two as close, the one closer to "high"."""
+    asked, high = EFFORTS.index(effort), EFFORTS.index("high")
+    return EFFORTS[
+        min(map(EFFORTS.index, levels), key=lambda at: (abs(at - asked), abs(at - high)))
+    ]
 
 
 def merge(body: Json, extra: Json | None) -> Json:

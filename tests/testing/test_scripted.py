@@ -71,7 +71,7 @@ def test_mistakes_in_a_script_are_named(scripted_server):
         scripted_server.connect().stream("hi")
     with pytest.raises(reasonix.ConfigError, match="length"):
         finish("tired")
-    assert "no wire" in requests.post(f"{scripted_server.url}/embeddings").text
+    assert "no wire" in requests.post(f"{scripted_server.url}/speech").text
 
 
 @pytest.mark.parametrize(

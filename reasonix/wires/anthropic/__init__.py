@@ -6,7 +6,7 @@ from typing import Any
 
 from ..wire import Wire
 from .events import MessagesEvents
-from .request import build
+from .request import build, headers, hints, takes
 
 
 def _models(page: Any) -> tuple[list[Any], dict[str, str]]:
@@ -23,4 +23,7 @@ WIRE = Wire(
     headers={"anthropic-version": "2023-06-01"},
     version="v1",
     models=_models,
+    takes=takes,
+    hints=hints,
+    headers_for=headers,
 )

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from ...formats import jsontext
+from ...results import Citation
+from ..calls import PendingCall
 from ..decoder import Failure
-from ..turn import PendingCall, Turn, number, string
+from ..turn import Turn
+from ..values import optional, string
 from ..wire import Events, Json
+from .usage import Meter
 
 _REASONS = {
     "end_turn": "stop",
@@ -17,13 +22,8 @@ _REASONS = {
     "model_context_window_exceeded": "length",
     "refusal": "content_filter",
 }
-_FAILURES = ("schema_enforcement_failed", "error")
-_COUNTS = (
-    "input_tokens",
-    "output_tokens",
-    "cache_read_input_tokens",
-    "cache_creation_input_tokens",
-)
+_FAILURES = ("schema_enforcement_failed", "server_timeout", "error")
+_PAUSES = ("pause_turn", "compaction")
 
 
 class MessagesEvents(Events):
@@ -33,7 +33,11 @@ class MessagesEvents(Events):
         self._calls: dict[Any, PendingCall] = {}
         self._kept: dict[Any, tuple[Json, dict[str, list[str]]]] = {}
         self._inputs: dict[PendingCall, Any] = {}
-        self._usage: dict[str, int] = {}
+        # A text block's slot, and where it starts in the text.
+        self._texts: dict[Any, tuple[Json, int]] = {}
+        self._cited: list[tuple[Json, int, Json]] = []
+        self._summary: Json = {}
+        self._meter = Meter(turn)
 
     def read(self, event: Json) -> None:
         kind = event.get("type")
@@ -64,6 +68,9 @@ class MessagesEvents(Events):
     def flush(self) -> None:
         for index in [*self._kept, *self._calls]:
             self._stop(index)
+        for slot, start, fields in self._cited:
+            self.turn.cite(_citation(fields, start, start + slot["text"]))
+            slot["with"].setdefault("citations", []).append(fields)
 
     def _read_message(self, message: Json) -> None:
         turn = self.turn
@@ -72,19 +79,18 @@ class MessagesEvents(Events):
             self._start(index, block)
             self._stop(index)
         if usage := message.get("usage"):
-            self._count(usage)
-        reason = string(message.get("stop_reason"))
-        if reason in _FAILURES:
-            raise Failure.aborted(reason)
-        if reason:
-            turn.mark(_REASONS.get(reason, "other"))
+            self._meter.read(usage)
+        if reason := string(message.get("stop_reason")):
+            self._finish(reason)
 
     def _start(self, index: Any, block: Json) -> None:
         turn, kind = self.turn, block.get("type")
         self._stop(index)
         self._calls.pop(index, None)
         if kind == "text":
-            turn.begin_text()
+            self._texts[index] = turn.begin_text(), turn.length
+            for citation in block.get("citations") or ():
+                self._cite(index, citation)
             turn.text(block.get("text") or "")
         elif kind == "tool_use":
             call = self._calls[index] = turn.begin_call(block.get("id"), block.get("name"))
@@ -94,8 +100,15 @@ class MessagesEvents(Events):
             turn.keep(block)
             turn.reasoning(block.get("thinking") or "")
             self._kept[index] = block, {}
+            if kind == "fallback":
+                self._hand_over(block)
+            elif kind == "compaction":
+                self._summary = block
 
     def _read_delta(self, index: Any, delta: Json) -> None:
+        if delta.get("type") == "citations_delta":
+            self._cite(index, delta["citation"])
+            return
         if index in self._calls:
             self.turn.arguments(self._calls[index], delta.get("partial_json"))
             return
@@ -120,20 +133,34 @@ class MessagesEvents(Events):
             else:
                 block[name] = (block.get(name) or "") + "".join(texts)
 
-    def _count(self, usage: Json) -> None:
-        """Each event restates totals, and leaves out or nulls those that did not change."""
-        thinking = (usage.get("output_tokens_details") or {}).get("thinking_tokens")
-        for name, count in [*((name, usage.get(name)) for name in _COUNTS), ("thinking", thinking)]:
-            if count or (
-                count == 0 and name == "input_tokens" and any(map(usage.get, _COUNTS[2:]))
-            ):
-                self._usage[name] = number(count)
-        fresh, output, cached, written = (self._usage.get(name, 0) for name in _COUNTS)
-        self.turn.count(
-            fresh + cached + written,
-            output,
-            total=0,
-            cached=cached,
-            written=written,
-            reasoning=self._usage.get("thinking"),
-        )
+    def _cite(self, index: Any, citation: Json) -> None:
+        slot, start = self._texts.get(index) or (self.turn.begin_text(), self.turn.length)
+        self._texts[index] = slot, start
+        self.turn.charge(len(json.dumps(citation)))
+        self._cited.append((slot, start, citation))
+
+    def _hand_over(self, block: Json) -> None:
+        """Another model goes on from the text. The calls of the one that declined must not run."""
+        self.turn.drop_calls()
+        self._calls.clear()
+        self.turn.model = string((block.get("to") or {}).get("model")) or self.turn.model
+
+    def _finish(self, reason: str) -> None:
+        turn = self.turn
+        if reason in _FAILURES:
+            raise Failure.aborted(reason)
+        summary = self._summary if reason == "compaction" and not turn.has_answer else {}
+        for index in list(self._kept) if summary else ():
+            self._stop(index)
+        if summary.get("signature"):  # It was asked for, so it is the answer.
+            turn.text(summary.get("content") or "")
+            turn.state["summary"] = True
+            turn.mark("stop")
+        elif "summary" not in turn.state:
+            turn.mark(_REASONS.get(reason, "other"), paused=reason in _PAUSES)
+
+
+def _citation(fields: Json, start: int, end: int) -> Citation:
+    url, title = fields.get("url") or fields.get("source"), fields.get("title")
+    title, quote = title or fields.get("document_title"), fields.get("cited_text")
+    return Citation(optional(url), optional(title), optional(quote), start, end)

@@ -3,44 +3,133 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from typing import Any
 
-from ...attachments import Image, as_base64
-from ...messages import Message, Part, parts_of
+import attrs
+
 from ...request import Request
 from .. import history, schemas
-from ..wire import BUDGETS, Json, Target, present
+from ..hints import as_they_are, hints_of
+from ..state import is_summary_request
+from ..wire import BUDGETS, Json, Path, Target, nearest_level, present
+from . import strict
+from .messages import MAX_MARKS, mark_last, system_of, turns_of
 
-# max_tokens is required. The default is the first that matches, and fits each such model.
-_MAX_TOKENS = {r"claude-3-(haiku|sonnet|opus)": 4096, r"claude-3-5": 8192, r"claude": 32000}
 _OTHER_MAX_TOKENS = 8192
-# Claude before 4.5 enforces no schema. Up to 4.5, thinking takes a budget, as on other servers.
-_BEFORE_4_5 = r"claude-(3|\w+-4(-[01])?([-@]\d{8}|$))"
-_UP_TO_4_5 = rf"{_BEFORE_4_5}|claude-\w+-4-5"
 _CHOICES = {"auto": {"type": "auto"}, "none": {"type": "none"}, "required": {"type": "any"}}
+# Later versions filter results by running code, which not every model or cloud has.
+_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+_SUMMARY_BETA = "compact-2026-09-04"
+
+
+def takes(target: Target) -> set[str]:
+    optional = {"prefill": target.traits.prefill, "summary": target.traits.own_summary}
+    return {"search", "stop", "cache", *(name for name, has in optional.items() if has)}
+
+
+def hints(request: Request, target: Target) -> dict[str, Path]:
+    """Those with an empty path are read by `build` and `headers`."""
+    traits, wishes = target.traits, hints_of(request)
+    places = as_they_are("cache_control", "context_management")
+    places |= dict.fromkeys(("parallel_tool_calls", "tool_cache", "betas"), ())
+    places["safety_identifier"] = ("metadata", "user_id")
+    if _suits(wishes.get("thinking"), target):
+        places["thinking"] = ()
+    if traits.levels or traits.family is None:
+        places["output_effort"] = ()
+    if traits.family is None:
+        places |= as_they_are("top_p", "top_k")
+    elif traits.sampling and request.effort in (None, "none"):
+        places |= as_they_are("top_k")
+        if request.temperature is None:  # Claude takes one or the other.
+            places |= as_they_are("top_p")
+    return places
+
+
+def headers(request: Request, body: Json) -> dict[str, str]:
+    asked = hints_of(request).get("betas", ())
+    betas = [name for name in asked if re.fullmatch(r"[a-z0-9.-]+", name)]
+    turns = body.get("messages") or [{}]
+    opening = turns[0].get("content") or [{}]
+    is_summed_up = isinstance(opening[0], dict) and opening[0].get("type") == "compaction"
+    if "compaction" in body or (is_summed_up and opening[0].get("signature")):
+        betas.append(_SUMMARY_BETA)
+    return present(**{"anthropic-beta": ",".join(dict.fromkeys(betas))})
 
 
 def build(request: Request, target: Target) -> Json:
+    *earlier, last = request.messages
+    if is_summary_request(last) and target.traits.own_summary:
+        # It samples no reply, so it refuses whatever would shape one.
+        plain = attrs.evolve(request, messages=earlier, stop=(), schema=None, tool_choice=None)
+        asked = {"type": "summarize", "instructions": last.text}
+        return {"compaction": asked, **_build(plain, target, _instruction(request, target))}
+    return _build(request, target, _instruction(request, target))
+
+
+def enforced_schema(request: Request, target: Target) -> Json | None:
+    """Return the answer's schema as Claude can enforce it, or None if it must be an instruction."""
+    if request.schema is None or not target.traits.schema:
+        return None
+    return strict.Allowance().fit(request.schema)
+
+
+def tool_schemas(request: Request, target: Target) -> list[tuple[Json, bool]]:
+    """Return each tool's schema as Claude takes it, and whether Claude is to enforce it."""
+    allowance = strict.Allowance()
+    if request.schema is not None:
+        allowance.fit(request.schema)
+    sent = []
+    for tool in request.tools:
+        schema = strict.without_top_union(tool.parameters)
+        enforced = allowance.fit_tool(schema) if tool.strict and target.traits.schema else None
+        sent.append((enforced or schema, enforced is not None))
+    return sent
+
+
+def thinking(request: Request, target: Target) -> tuple[int, Json | None, str | None]:
+    """Return max_tokens, the thinking field and the effort level."""
+    effort, traits = request.effort, target.traits
+    max_tokens = _max_tokens(request, target)
+    if effort is None:
+        return max_tokens, None, None
+    if effort == "none" and traits.thinking_off:
+        return max_tokens, {"type": traits.thinking_off}, None
+    if traits.levels:
+        level = nearest_level(effort, traits.levels)
+        return max_tokens, {"type": "adaptive", "display": "summarized"}, level
+    least = BUDGETS["minimal"]
+    if max_tokens <= least:
+        raise target.cannot(f"effort with max_tokens of {least} or less: thinking needs that many")
+    budget = max(least, min(BUDGETS[effort], max_tokens * 3 // 4))
+    return max_tokens, {"type": "enabled", "budget_tokens": budget}, None
+
+
+def _max_tokens(request: Request, target: Target) -> int:
+    usual = target.traits.max_tokens or _OTHER_MAX_TOKENS + BUDGETS[request.effort or "none"]
+    return request.max_tokens or usual
+
+
+def _instruction(request: Request, target: Target) -> list[Json]:
+    if request.schema is None or enforced_schema(request, target) is not None:
+        return []
+    return [{"type": "text", "text": schemas.instruction(request.schema)}]
+
+
+def _build(request: Request, target: Target, instruction: list[Json]) -> Json:
     history.refuse_openai_fields(request.messages, target, detail=False)
-    texts, rest = history.split_system(request.messages, target)
+    taken = hints(request, target)
+    wishes = {name: wish for name, wish in hints_of(request).items() if name in taken}
+    system = system_of(request.messages, target) + instruction
+    turns = turns_of(history.split_system(request.messages, target)[1], target)
+    tools = [dict(_SEARCH)] if request.search else []
+    for tool, (schema, enforces) in zip(request.tools, tool_schemas(request, target)):
+        mark = wishes.get("tool_cache", {}).get(tool.name)
+        described = present(name=tool.name, description=tool.description, input_schema=schema)
+        tools.append(described | present(strict=enforces or None, cache_control=mark))
+    _settle_marks(tools, system, turns, automatic="cache_control" in wishes)
+    max_tokens, thinks, level = _wished_thinking(request, target, wishes)
     enforced = enforced_schema(request, target)
-    if request.schema is not None and enforced is None:
-        texts.append(schemas.instruction(request.schema))
-    system = list(_blocks(texts))
-    tools = [
-        present(
-            name=tool.name,
-            description=tool.description,
-            input_schema=tool.parameters,
-            strict=tool.strict or None,
-        )
-        for tool in request.tools
-    ]
-    messages = _messages(rest, target)
-    _mark_cache(system or tools)
-    _mark_cache(messages[-1]["content"])
-    max_tokens, thinks, level = thinking(request, target)
-    choice = request.tool_choice
     return present(
         model=target.model,
         stream=True,
@@ -51,97 +140,52 @@ def build(request: Request, target: Target) -> Json:
         output_config=present(
             effort=level, format=enforced and {"type": "json_schema", "schema": enforced}
         ),
-        tool_choice=choice and _CHOICES.get(choice, {"type": "tool", "name": choice}),
+        tool_choice=_choice(request, wishes),
         tools=tools,
         system=system,
-        messages=messages,
+        messages=turns,
     )
 
 
-def enforced_schema(request: Request, target: Target) -> Json | None:
-    """Return the answer's schema as Claude can enforce it, or None if it must be an instruction."""
-    if request.schema is None or re.search(_BEFORE_4_5, target.model):
+def _suits(wish: Any, target: Target) -> bool:
+    """Tell whether the model takes a client's own thinking field, which may be for another."""
+    traits, kind = target.traits, wish.get("type") if isinstance(wish, dict) else None
+    if traits.family is None:
+        return True
+    fitting = {"adaptive": traits.levels, "enabled": traits.budget, traits.thinking_off: True}
+    return isinstance(kind, str) and bool(fitting.get(kind))
+
+
+def _wished_thinking(request: Request, target: Target, wishes: Json) -> tuple[int, Any, str | None]:
+    level = wishes.get("output_effort")
+    if level in BUDGETS and target.traits.levels:
+        level = nearest_level(level, target.traits.levels)
+    if "thinking" in wishes:
+        return _max_tokens(request, target), wishes["thinking"], level
+    if level and "thinking" not in hints_of(request):
+        return _max_tokens(request, target), None, level
+    max_tokens, thinks, ours = thinking(request, target)
+    return max_tokens, thinks, level or ours
+
+
+def _choice(request: Request, wishes: Json) -> Json | None:
+    choice = request.tool_choice
+    serial = wishes.get("parallel_tool_calls") is False and request.tools and choice != "none"
+    if choice is None and not serial:
         return None
-    return schemas.for_anthropic(request.schema)
+    sent: Json = _CHOICES.get(choice or "auto", {"type": "tool", "name": choice})
+    return {**sent, "disable_parallel_tool_use": True} if serial else sent
 
 
-def tool_schemas(request: Request, target: Target) -> list[tuple[Json, bool]]:
-    """Return each tool's schema as Claude takes it, and whether Claude is to enforce it."""
-    return [(tool.parameters, tool.strict) for tool in request.tools]
-
-
-def thinking(request: Request, target: Target) -> tuple[int, Json | None, str | None]:
-    """Return max_tokens, the thinking field and the effort level."""
-    effort, model = request.effort, target.model
-    usual = next((size for mark, size in _MAX_TOKENS.items() if re.search(mark, model)), None)
-    max_tokens = request.max_tokens or usual or _OTHER_MAX_TOKENS + BUDGETS[effort or "none"]
-    if effort in (None, "none"):
-        return max_tokens, {"type": "disabled"} if effort else None, None
-    if usual and not re.search(_UP_TO_4_5, model):
-        level = "low" if effort == "minimal" else effort
-        return max_tokens, {"type": "adaptive", "display": "summarized"}, level
-    least = BUDGETS["minimal"]
-    if max_tokens <= least:
-        raise target.cannot(f"effort with max_tokens of {least} or less: thinking needs that many")
-    budget = max(least, min(BUDGETS[effort], max_tokens * 3 // 4))
-    return max_tokens, {"type": "enabled", "budget_tokens": budget}, None
-
-
-def _messages(messages: Sequence[Message], target: Target) -> list[Json]:
-    ids = history.CallIds("[a-zA-Z0-9_-]{1,64}")
-    sent: list[Json] = []
-    for message in messages:
-        role, blocks = "user", list(_blocks(parts_of(message)))
-        if message.role == "assistant":
-            role, blocks = "assistant", list(_assistant(message, ids, target))
-        elif message.role == "tool":
-            result = {"type": "tool_result", "tool_use_id": ids.of_result(message)[0]}
-            blocks = [result | present(content=blocks, is_error=message.is_error or None)]
-        if sent and sent[-1]["role"] == role:
-            sent[-1]["content"] += blocks
-        elif blocks:
-            sent.append({"role": role, "content": blocks})
-    if not sent:
-        raise target.cannot("messages that are all blank")
-    last = sent[-1]["content"][-1]
-    if sent[-1]["role"] == "assistant" and isinstance(last.get("text"), str):
-        last["text"] = last["text"].rstrip()  # It refuses to continue from white space.
-    return sent
-
-
-def _assistant(message: Message, ids: history.CallIds, target: Target) -> Iterator[Json]:
-    for item, fields in history.arrange(message, target):
-        if isinstance(item, str):
-            yield from _blocks([item])
-        elif item is not None:
-            name, arguments = history.name_of(item), history.arguments_of(item)
-            yield {"type": "tool_use", "id": ids.of_call(item), "name": name, "input": arguments}
-        elif _goes_back(fields):
-            yield fields
-
-
-def _goes_back(block: Json) -> bool:
-    """Unsigned thinking was cut. Blocks that no model makes could name the account's files."""
-    kind = str(block.get("type"))
-    if kind == "thinking":
-        return bool(block.get("signature"))
-    return kind.endswith(("_thinking", "compaction", "_tool_use", "_tool_result"))
-
-
-def _blocks(parts: Sequence[Part]) -> Iterator[Json]:
-    for part in parts:
-        if not isinstance(part, str):
-            source = {"type": "base64", "media_type": part.media_type, "data": as_base64(part)}
-            yield {
-                "type": "image" if isinstance(part, Image) else "document",
-                "source": {"type": "url", "url": part.url} if part.url else source,
-            }
-        elif part.strip():  # It refuses a blank block.
-            yield {"type": "text", "text": part}
-
-
-def _mark_cache(blocks: list[Json]) -> None:
-    for block in reversed(blocks):
-        if block.get("type") not in ("thinking", "redacted_thinking"):
-            block["cache_control"] = {"type": "ephemeral"}
-            return
+def _settle_marks(
+    tools: list[Json], system: list[Json], turns: list[Json], *, automatic: bool
+) -> None:
+    """Set our cache marks, unless the request has its own; of those, keep as many as may be."""
+    blocks = [*tools, *system, *(block for turn in turns for block in turn["content"])]
+    marked = [block for block in blocks if "cache_control" in block]
+    if not (marked or automatic):
+        mark_last(system or tools)
+        mark_last(turns[-1]["content"])
+    last_kept = MAX_MARKS - (2 if automatic else 1)
+    for block in marked[1:-last_kept]:
+        del block["cache_control"]

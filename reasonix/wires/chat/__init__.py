@@ -2,7 +2,7 @@
 
 from ..wire import Wire
 from .events import ChatEvents
-from .request import amend, build
+from .request import amend, build, hints, takes
 
 WIRE = Wire(
     name="chat",
@@ -10,4 +10,6 @@ WIRE = Wire(
     build=build,
     events=ChatEvents,
     amend=amend,
+    takes=takes,
+    hints=hints,
 )

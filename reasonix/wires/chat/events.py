@@ -5,8 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ...attachments import Image, is_url
 from ..decoder import Failure
-from ..turn import Turn, string
+from ..openai_fields import citation_of, read_logprobs, read_usage
+from ..turn import Turn
+from ..values import optional, string
 from ..wire import Events, Json
 from .calls import CallMatcher
 from .think import ThinkTags
@@ -29,12 +32,24 @@ class ChatEvents(Events):
         self._calls = CallMatcher(turn)
         self._details: list[tuple[Json, dict[str, list[str]]]] = []
         self._refused = False
+        # Deltas may follow that say the same, so it waits for the end.
+        self._message: Json | None = None
+        self._listed: Json = {}
+        self._signed: list[tuple[list[str], str]] = []
+        self._unsigned: list[str] = []
 
     def done(self) -> None:
-        self.turn.end(whole=self.turn.has_output())
+        was_whole = self.turn.whole
+        self._read_whole()
+        self.turn.end(whole=was_whole or self.turn.has_output())
 
     def flush(self) -> None:
+        self._read_whole()
         self._content.flush()
+        self._cite_listed()
+        if self._signed:
+            blocks = [{"text": "".join(texts), "signature": sign} for texts, sign in self._signed]
+            self.turn.state["signed_thinking"] = blocks
         for block, texts in self._details:
             block.update({name: "".join(pieces) for name, pieces in texts.items()})
         if self._details:
@@ -45,18 +60,24 @@ class ChatEvents(Events):
         if turn.model is None:
             turn.model = string(event.get("model")) or None
         choices = event.get("choices")
-        if event.get("usage") or "x_groq" in event or not choices:
+        if event.get("usage") or "x_groq" in event or "citations" in event or not choices:
             self._read_envelope(event)
         for choice in choices or ():
             if choice.get("index"):  # Only with n > 1.
                 continue
             delta = choice.get("delta")
-            if delta is None:
-                self._read_whole(choice)
-            elif len(delta) == 1 and type(content := delta.get("content")) is str:
+            if "message" in choice:
+                self._message = choice["message"] or self._message
+            if choice.get("logprobs"):
+                self._read_logprobs(choice["logprobs"], delta or {})
+            if (
+                delta is not None
+                and len(delta) == 1
+                and type(content := delta.get("content")) is str
+            ):
                 if content:
                     self._content.write(content)
-            else:
+            elif delta is not None:
                 self._read_delta(delta)
             if choice.get("finish_reason") or "error" in choice:
                 self._finish(choice)
@@ -64,6 +85,9 @@ class ChatEvents(Events):
     def _read_envelope(self, event: Json) -> None:
         groq = event.get("x_groq") or {}
         self._count(event.get("usage") or groq.get("usage"))
+        self.turn.bill(tier=optional(event.get("service_tier")))
+        if event.get("citations") or event.get("search_results"):
+            self._listed = event
         if groq.get("error"):
             raise Failure.aborted("error", groq["error"])
         is_error = "error" in (event.get("object"), event.get("type")) or "detail" in event
@@ -71,11 +95,21 @@ class ChatEvents(Events):
         if is_error or (has_code and not event.get("choices")):
             raise Failure(event)
 
-    def _read_whole(self, choice: Json) -> None:
-        message = choice.get("message")
-        if message and not self.turn.has_output():  # After deltas, it only restates them.
-            calls = [{**call, "index": i} for i, call in enumerate(message.get("tool_calls") or ())]
-            self._read_delta({**message, "tool_calls": calls})
+    def _read_whole(self) -> None:
+        """Take from a choice's whole message what no delta has brought."""
+        turn, message, self._message = self.turn, self._message, None
+        if not message:
+            return
+        news = {} if turn.has_output() else dict(message)
+        news["annotations"] = message.get("annotations")
+        if not (turn.length or self._content.started):
+            news["content"] = message.get("content")
+        else:
+            news.pop("content", None)
+        if not turn.has_calls:
+            calls = message.get("tool_calls") or ()
+            news["tool_calls"] = [{**call, "index": i} for i, call in enumerate(calls)]
+        self._read_delta(news)
 
     def _read_delta(self, delta: Json) -> None:
         turn = self.turn
@@ -90,16 +124,39 @@ class ChatEvents(Events):
         content = delta.get("content")
         if isinstance(content, list):
             for part in content:
-                turn.reasoning(_flat(part.get("thinking")))
+                if "thinking" in part or "signature" in part:
+                    self._read_thinking(_flat(part.get("thinking")), string(part.get("signature")))
                 turn.text(part.get("text"))
         elif content:
             self._content.write(content)
         if refusal := delta.get("refusal"):
             self._refused = True
             turn.text(refusal)
+        for annotation in delta.get("annotations") or ():
+            turn.cite(citation_of(annotation))
+        for image in delta.get("images") or ():
+            if not is_url(url := image["image_url"]["url"]):  # Image would read it as a path.
+                raise ValueError("not a URL")
+            turn.image(Image(url))
         legacy = delta.get("function_call")  # llama-cpp-python sends each fragment both ways.
         for entry in delta.get("tool_calls") or ([{"function": legacy}] if legacy else ()):
             self._calls.read(entry)
+
+    def _read_logprobs(self, logprobs: Json, delta: Json) -> None:
+        thinks = delta.get("reasoning_content") or delta.get("reasoning")
+        if delta.get("content") or not (thinks or delta.get("tool_calls")):
+            read_logprobs(self.turn, logprobs.get("content") or logprobs.get("refusal"))
+
+    def _read_thinking(self, text: str, signature: str) -> None:
+        """Mistral's signature covers the thinking since the last one. It may be repeated."""
+        self.turn.reasoning(text)
+        self.turn.charge(len(signature) + 1)
+        self._unsigned.append(text)
+        if signature:
+            if not (self._signed and self._signed[-1][1] == signature):
+                self._signed.append(([], signature))
+            self._signed[-1][0].extend(self._unsigned)
+            self._unsigned = []
 
     def _keep_detail(self, detail: Json) -> str:
         """Merge a piece of OpenRouter's reasoning_details into its block, and return its text."""
@@ -125,24 +182,20 @@ class ChatEvents(Events):
         if failed := _FAILURES & {reason, native}:
             raise Failure.aborted(min(failed))
         if reason not in ("", "null"):
+            self._read_whole()
             ours = "length" if _REASONS.get(native) == "length" else _REASONS.get(reason, "other")
             self.turn.mark("content_filter" if self._refused and ours == "stop" else ours)
 
     def _count(self, usage: Json | None) -> None:
         if usage:
-            read = usage.get("prompt_tokens_details") or {}
-            wrote = usage.get("completion_tokens_details") or {}
-            self.turn.count(
-                usage.get("prompt_tokens"),
-                usage.get("completion_tokens"),
-                total=usage.get("total_tokens"),
-                cached=read.get("cached_tokens")
-                or usage.get("prompt_cache_hit_tokens")
-                or usage.get("cached_tokens")
-                or usage.get("cache_read_input_tokens"),
-                written=read.get("cache_write_tokens") or usage.get("cache_creation_input_tokens"),
-                reasoning=wrote.get("reasoning_tokens") or usage.get("reasoning_tokens"),
-            )
+            read_usage(self.turn, usage, "prompt_tokens", "completion_tokens")
+
+    def _cite_listed(self) -> None:
+        """Perplexity lists its sources beside the choices, and numbers them in the text."""
+        results = {each.get("url"): each for each in self._listed.get("search_results") or ()}
+        for source in self._listed.get("citations") or results:
+            found = source if isinstance(source, dict) else results.get(source, {"url": source})
+            self.turn.cite(citation_of({**found, "content": found.get("snippet")}))
 
 
 def _flat(thinking: Any) -> str:

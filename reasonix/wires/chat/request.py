@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import re
+from collections.abc import Callable
 
 import attrs
 
-from ...attachments import Image, as_url
 from ...errors import APIError
-from ...messages import Message, Part, Tool, calls_of, parts_of
+from ...messages import Message, Tool, is_prefill
 from ...request import TOOL_MODES, Request
 from .. import history, schemas
-from ..state import layout_of
-from ..wire import BUDGETS, Json, Quirks, Target, present
+from ..hints import as_they_are
+from ..wire import BUDGETS, Json, Path, Quirks, Target, present
+from .messages import messages_of
 
 
 def _level(effort: str) -> Json:
@@ -36,37 +35,70 @@ EFFORT_STYLES: dict[str, Callable[[str], Json]] = {
         **_level(effort),
     },
 }
+#: What asks for a prefill: fields of the last message, and of the body.
+PREFILL_STYLES: dict[str, tuple[Json, Json]] = {
+    "trailing": ({}, {}),
+    "by_model": ({}, {}),
+    "prefix": ({"prefix": True}, {}),
+    "partial": ({"partial": True}, {}),
+    "continue": ({}, {"continue_final_message": True, "add_generation_prompt": False}),
+}
+_HINTS = as_they_are(
+    *("top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty"),
+    *("seed", "random_seed", "frequency_penalty", "presence_penalty", "logit_bias"),
+    *("parallel_tool_calls", "verbosity", "metadata", "prompt_cache_key", "safety_identifier"),
+)
+_ONE_SYSTEM = r"system message must be at the beginning|roles must alternate|only one system"
+_NEEDS_RESPONSES = r"(use|only\W.{0,40})\s(the )?\W?(/?v1/responses|responses api)"
+
+
+def takes(target: Target) -> set[str]:
+    quirks = target.quirks
+    optional = {
+        "search": quirks.search_tool,
+        "logprobs": quirks.logprobs,
+        "prefill": target.traits.prefill if quirks.prefill == "by_model" else quirks.prefill,
+        "own_images": quirks.own_images,
+    }
+    return {"name", "detail", "stop", *(name for name, has in optional.items() if has)}
+
+
+def hints(request: Request, target: Target) -> dict[str, Path]:
+    places = {name: path for name, path in _HINTS.items() if name not in target.quirks.lacks}
+    if "seed" in target.quirks.lacks and "random_seed" in places:
+        places["seed"] = places["random_seed"]
+    if not request.tools:  # Then it means nothing, and OpenAI refuses it.
+        places["parallel_tool_calls"] = ()
+    return places
 
 
 def build(request: Request, target: Target) -> Json:
     quirks, messages, choice = target.quirks, list(request.messages), request.tool_choice
-    answer_format: Json | None = None
-    if request.schema is not None and request.schema != schemas.ANY_OBJECT and quirks.json_schema:
-        strict = schemas.is_strict(request.schema)
-        described = {"name": "answer", "schema": request.schema, "strict": strict}
-        answer_format = {"type": "json_schema", "json_schema": described}
-    elif request.schema is not None:
-        answer_format = {"type": "json_object"}
+    answer_format, instruction = _answer_format(request, quirks)
+    if instruction:
         first = history.text_only(messages.pop(0), target) if messages[0].role == "system" else ""
-        system = f"{first}\n\n{schemas.instruction(request.schema)}".lstrip()
-        messages.insert(0, Message("system", system))
-    sent = list(_messages(messages, target))
-    if quirks.assistant_after_tool:
-        sent = list(_bridged(sent))
-    if quirks.mark_cache_for and target.model.startswith(quirks.mark_cache_for):
-        _mark_cache(sent)
+        messages.insert(0, Message("system", f"{first}\n\n{instruction}".lstrip()))
+    sent = messages_of(messages, target)
+    continuing: Json = {}
+    if is_prefill(messages[-1]):
+        flags, continuing = _prefill(request, target)
+        sent[-1] |= flags
+    search = [{"type": quirks.search_tool}] if request.search else []
     named = {"type": "function", "function": {"name": choice}}
     return present(
         model=target.model,
         stream=True,
         stream_options={"include_usage": True} if quirks.options else None,
-        tools=[_tool(tool) for tool in request.tools],
+        tools=[*map(_tool, request.tools), *search],
         tool_choice=choice if choice in (None, *TOOL_MODES) else named,
         temperature=request.temperature,
         stop=list(request.stop),
         response_format=answer_format,
+        logprobs=None if request.logprobs is None else True,
+        top_logprobs=request.logprobs or None,
         **{quirks.max_tokens_field: request.max_tokens},
         **(EFFORT_STYLES[quirks.effort](request.effort) if request.effort else {}),
+        **continuing,
         messages=sent,
     )
 
@@ -77,92 +109,38 @@ def amend(error: APIError, quirks: Quirks) -> Quirks:
         quirks = attrs.evolve(quirks, options=False)
     if "max_tokens" in said and "max_completion_tokens" in said and "support" in said:
         quirks = attrs.evolve(quirks, max_tokens_field="max_completion_tokens")
+    if re.search(_ONE_SYSTEM, said, re.IGNORECASE):
+        quirks = attrs.evolve(quirks, one_system=True)
+    if re.search(_NEEDS_RESPONSES, said.replace("\\/", "/"), re.IGNORECASE):
+        needs = "tools" if "tools" in said.lower() else "all"
+        quirks = attrs.evolve(quirks, needs_responses=needs)
     return quirks
 
 
+def _answer_format(request: Request, quirks: Quirks) -> tuple[Json | None, str]:
+    """Return the response_format, and what the system text must say in place of one."""
+    schema = request.schema
+    if schema is None:
+        return None, ""
+    if request.tools and not quirks.schema_with_tools:
+        return None, schemas.instruction_beside_tools(schema)
+    if schema == schemas.ANY_OBJECT or not quirks.json_schema:
+        return {"type": "json_object"}, schemas.instruction(schema)
+    sent, strict = schemas.for_openai(schema)
+    described = {"name": "answer", "schema": sent, "strict": strict}
+    return {"type": "json_schema", "json_schema": described}, ""
+
+
+def _prefill(request: Request, target: Target) -> tuple[Json, Json]:
+    quirks = target.quirks
+    if request.tools and not quirks.prefill_with_tools:
+        raise target.cannot("a prefill together with tools")
+    if request.effort not in (None, "none") and not quirks.prefill_with_thinking:
+        raise target.cannot("a prefill together with thinking")
+    return PREFILL_STYLES[quirks.prefill or ""]
+
+
 def _tool(tool: Tool) -> Json:
-    function = present(name=tool.name, description=tool.description, parameters=tool.parameters)
+    schema = schemas.for_openai(tool.parameters)[0] if tool.strict else tool.parameters
+    function = present(name=tool.name, description=tool.description, parameters=schema)
     return {"type": "function", "function": {**function, **present(strict=tool.strict or None)}}
-
-
-def _messages(messages: Sequence[Message], target: Target) -> Iterator[Json]:
-    short = target.quirks.short_ids
-    ids = history.CallIds("[a-zA-Z0-9]{9}", 9) if short else history.CallIds(".{1,40}")
-    for is_result, run in itertools.groupby(messages, lambda message: message.role == "tool"):
-        media: list[Part] = []
-        for message in run:
-            if is_result:
-                call_id, _ = ids.of_result(message)
-                text = history.result_text(message, flagged=False)
-                if attached := history.media_of(message):
-                    media += [f"Attached to the result of call {call_id}:", *attached]
-                    text = text or "The result is attached to the next message."
-                yield {"role": "tool", "tool_call_id": call_id, "content": text}
-            elif message.role == "assistant":
-                yield _assistant(message, ids, target)
-            else:
-                content = _content(message, target)
-                yield {"role": message.role, "content": content, **present(name=message.name)}
-        if media:  # A tool's result cannot hold it.
-            yield {"role": "user", "content": [_part(part, target) for part in media]}
-
-
-def _bridged(messages: list[Json]) -> Iterator[Json]:
-    for before, message in zip([{}, *messages], messages):
-        if before.get("role") == "tool" and message["role"] in ("user", "system"):
-            yield {"role": "assistant", "content": "Noted."}
-        yield message
-
-
-def _content(message: Message, target: Target) -> Any:
-    if message.role == "user" and not isinstance(message.content, str) and parts_of(message):
-        return [_part(part, target) for part in parts_of(message)]
-    return history.text_only(message, target)
-
-
-def _part(part: Part, target: Target) -> Json:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, Image):
-        return {"type": "image_url", "image_url": present(url=as_url(part), detail=part.detail)}
-    style = target.quirks.files
-    if style is None:
-        raise target.cannot("a PDF or other document. Send its text, or its pages as images.")
-    if style == "document_url":
-        return {"type": "document_url", "document_url": as_url(part)}
-    if part.url and style == "data":
-        raise target.cannot("a document by URL. Download it, and pass the bytes to File.")
-    file = {"filename": part.name or "document.pdf", "file_data": as_url(part)}
-    return {"type": "file", "file": file}
-
-
-def _assistant(message: Message, ids: history.CallIds, target: Target) -> Json:
-    state, quirks = message.state or {}, target.quirks
-    kept = {str(slot.get("call")): slot.get("with", {}) for slot in layout_of(message)}
-    calls = [
-        {
-            "id": ids.of_call(call),
-            "type": "function",
-            "function": {"name": history.name_of(call), "arguments": history.arguments_text(call)},
-            **present(extra_content=kept.get(call.id, {}).get("extra_content")),
-        }
-        for call in calls_of(message)
-    ]
-    details = state.get("reasoning_details")
-    sent = {"role": "assistant", "content": history.text_only(message, target) or None}
-    sent |= present(name=message.name, tool_calls=calls, reasoning_details=details)
-    # A server that we know nothing of gets reasoning_content back if it used that field itself.
-    field = quirks.reasoning_field or ("reasoning_content" if state.get("echo") else None)
-    if field and not details and (message.reasoning or (calls and quirks.reasoning_required)):
-        sent[field] = message.reasoning
-    return sent
-
-
-def _mark_cache(messages: list[Json]) -> None:
-    for message in messages:  # All of them, so that none changes its shape on the next turn.
-        if message["content"] and isinstance(message["content"], str):
-            message["content"] = [{"type": "text", "text": message["content"]}]
-    system = [message for message in messages[:1] if message["role"] == "system"]
-    for message in (*system, messages[-1]):
-        if message["content"]:
-            message["content"][-1]["cache_control"] = {"type": "ephemeral"}

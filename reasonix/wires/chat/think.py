@@ -16,6 +16,7 @@ class ThinkTags:
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._held = ""
+        self.started = False
         self._flush_to = turn.text
         self.write: Callable[[str], None] = self._before
 
@@ -26,6 +27,7 @@ class ThinkTags:
 
     def _before(self, piece: str) -> None:
         self._turn.withdraw()
+        self.started = True
         self._held += piece
         start = self._held.lstrip()
         if start.startswith(_OPEN):

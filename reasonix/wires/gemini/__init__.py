@@ -6,7 +6,7 @@ from typing import Any
 
 from ..wire import Wire, present
 from .events import GeminiEvents
-from .request import build
+from .request import SAMPLING, build, hints, takes
 
 
 def _models(page: Any) -> tuple[list[Any], dict[str, str]]:
@@ -22,11 +22,7 @@ WIRE = Wire(
     key_header="x-goog-api-key",
     version="v1beta",
     models=_models,
-    sampling={
-        "top_p": ("generationConfig", "topP"),
-        "top_k": ("generationConfig", "topK"),
-        "seed": ("generationConfig", "seed"),
-        "presence_penalty": ("generationConfig", "presencePenalty"),
-        "frequency_penalty": ("generationConfig", "frequencyPenalty"),
-    },
+    sampling=SAMPLING,
+    takes=takes,
+    hints=hints,
 )

@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+import base64
+
+from ...attachments import Image
 from ..decoder import Failure
-from ..turn import number, string
+from ..turn import Turn
+from ..values import number, string
 from ..wire import Events, Json, present
+from .sources import Sources
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
+_FILTERS += ("LANGUAGE", "ESCALATION")
 _REASONS = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",
     **{prefix + name: "content_filter" for name in _FILTERS for prefix in ("", "IMAGE_")},
 }
-_FAILURES = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL")
+#: With the status of each: another try may cure a 500.
+_FAILURES = {
+    **dict.fromkeys(("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL"), 500),
+    **dict.fromkeys(("TOO_MANY_TOOL_CALLS", "NO_IMAGE", "IMAGE_OTHER"), 500),
+    "MISSING_THOUGHT_SIGNATURE": 400,
+    "PUP_LIMITED_DISABLED": 403,
+}
 
 
 class GeminiEvents(Events):
+    def __init__(self, turn: Turn) -> None:
+        super().__init__(turn)
+        self._sources = Sources(turn)
+
+    def flush(self) -> None:
+        self._sources.flush()
+
     def read(self, event: Json) -> None:
         turn = self.turn
         turn.model = turn.model or string(event.get("modelVersion")) or None
@@ -32,11 +51,30 @@ class GeminiEvents(Events):
     def _read_candidate(self, candidate: Json) -> None:
         for part in (candidate.get("content") or {}).get("parts") or ():
             self._read_part(part)
+        if "groundingMetadata" in candidate or "citationMetadata" in candidate:
+            self._sources.read(candidate)
+        if logprobs := candidate.get("logprobsResult"):
+            self._read_logprobs(logprobs)
         reason = string(candidate.get("finishReason"))
-        if reason in _FAILURES:
-            raise Failure.aborted(reason, candidate.get("finishMessage"))
         if reason not in ("", "FINISH_REASON_UNSPECIFIED"):
-            self.turn.mark(_REASONS.get(reason, "other"))
+            self._finish(reason, candidate)
+
+    def _finish(self, reason: str, candidate: Json) -> None:
+        turn = self.turn
+        if reason in _FAILURES or not (reason in _REASONS or turn.has_answer):
+            status = _FAILURES.get(reason, 500)
+            raise Failure.aborted(reason, candidate.get("finishMessage"), status)
+        if reason == "CONTINUATION":
+            turn.state.update(present(continuation=string(candidate.get("continuationToken"))))
+        turn.mark(_REASONS.get(reason, "other"), paused=reason == "CONTINUATION")
+
+    def _read_logprobs(self, result: Json) -> None:
+        tops = iter(result.get("topCandidates") or ())
+        for chosen in result.get("chosenCandidates") or ():
+            others = next(tops, {}).get("candidates") or ()
+            # It leaves out a field that is zero or empty.
+            top = [(other.get("token"), other.get("logProbability", 0)) for other in others]
+            self.turn.logprob(chosen.get("token"), chosen.get("logProbability", 0), top)
 
     def _read_part(self, part: Json) -> None:
         turn = self.turn
@@ -46,7 +84,11 @@ class GeminiEvents(Events):
             call.unfinished = bool(function.get("willContinue") or function.get("partialArgs"))
             turn.announce(call)
             turn.arguments(call, function.get("args"))
+        elif not part.get("thought") and (image := _image(part)):
+            turn.image(image, **signed)
         elif part.get("thought") or "text" not in part:
+            if (search := part.get("toolCall") or {}).get("toolType") == "GOOGLE_SEARCH_WEB":
+                self._sources.searched((search.get("args") or {}).get("queries"))
             turn.reasoning(part.get("text") or "")
             if signed or (part and not part.get("thought")):  # Or a server-side tool's work.
                 turn.keep(part)
@@ -65,3 +107,24 @@ class GeminiEvents(Events):
             written=0,
             reasoning=thoughts,
         )
+        heard = _of_modality(usage, "promptTokensDetails", "AUDIO")
+        tier = string(usage.get("serviceTier") or usage.get("trafficType")).lower()
+        self.turn.bill(
+            tier=next((name for name in ("flex", "priority") if name in tier), None),
+            input_audio_tokens=max(0, heard - _of_modality(usage, "cacheTokensDetails", "AUDIO")),
+            output_audio_tokens=_of_modality(usage, "candidatesTokensDetails", "AUDIO"),
+            output_image_tokens=_of_modality(usage, "candidatesTokensDetails", "IMAGE"),
+        )
+
+
+def _of_modality(usage: Json, field: str, modality: str) -> int:
+    details = [each for each in usage.get(field) or () if each.get("modality") == modality]
+    return sum(number(each.get("tokenCount")) for each in details)
+
+
+def _image(part: Json) -> Image | None:
+    inline = part.get("inlineData") or {}
+    if not string(inline.get("mimeType")).startswith("image/"):
+        return None
+    data = base64.b64decode(inline["data"].replace("-", "+").replace("_", "/") + "==")
+    return Image(data, media_type=inline["mimeType"])

@@ -3,34 +3,54 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Sequence
 
 from ...attachments import Image, as_base64
-from ...messages import Message, Part, parts_of
+from ...messages import Message, Part, is_paused, parts_of
 from ...request import Request
 from .. import history, schemas
-from ..wire import BUDGETS, Json, Target, present
+from ..wire import BUDGETS, Json, Path, Target, nearest_level, present
 
-# From version 3, thinking has levels, a schema goes with tools, and calls need a signature.
-_FROM_3 = r"gemini-([3-9]|\d\d|[a-z-]*latest)"
-_BEFORE_3 = r"gemini-[12]\."
 _FOREIGN_CALL = "skip_thought_signature_validator"
-_LEVELS = {"none": "minimal", "xhigh": "high", "max": "high"}
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
+_LEAST_BUDGET = 128  # Of a model that cannot stop thinking.
+#: The fields of parts that a model makes. Others, such as fileData, could name the account's files.
+_OWN_FIELDS = {"text", "thought", "thoughtSignature", "inlineData", "toolCall", "toolResponse"}
+_OWN_FIELDS |= {"executableCode", "codeExecutionResult"}
+
+SAMPLING: dict[str, Path] = {
+    "top_p": ("generationConfig", "topP"),
+    "top_k": ("generationConfig", "topK"),
+    "seed": ("generationConfig", "seed"),
+    "presence_penalty": ("generationConfig", "presencePenalty"),
+    "frequency_penalty": ("generationConfig", "frequencyPenalty"),
+}
+
+
+def takes(target: Target) -> set[str]:
+    always = {"search", "logprobs", "own_images", "stop"}
+    return always | {"prefill"} if target.traits.prefill else always
+
+
+def hints(request: Request, target: Target) -> dict[str, Path]:
+    penalties = target.traits.penalties
+    return {name: path for name, path in SAMPLING.items() if penalties or "penalty" not in name}
 
 
 def build(request: Request, target: Target) -> Json:
     history.refuse_openai_fields(request.messages, target, detail=False)
-    texts, rest = history.split_system(request.messages, target)
+    messages, token = _continued(request.messages)
+    texts, rest = history.split_system(messages, target)
     schema = request.schema
-    if schema is not None and request.tools and re.search(_BEFORE_3, target.model):
-        texts.append(schemas.instruction(schema))
+    has_tools = request.tools or request.search
+    if schema is not None and has_tools and not target.traits.schema_with_tools:
+        texts.append(schemas.instruction_beside_tools(schema))
         schema = None
     functions = [
         present(name=tool.name, description=tool.description, parametersJsonSchema=tool.parameters)
         for tool in request.tools
     ]
+    tools: list[Json] = [{"functionDeclarations": functions}] if functions else []
     return present(
         generationConfig=present(
             temperature=request.temperature,
@@ -38,20 +58,52 @@ def build(request: Request, target: Target) -> Json:
             stopSequences=list(request.stop),
             responseMimeType=None if schema is None else "application/json",
             responseJsonSchema=None if schema == schemas.ANY_OBJECT else schema,
+            responseLogprobs=None if request.logprobs is None else True,
+            logprobs=request.logprobs or None,
             thinkingConfig=request.effort and _thinking(request.effort, target),
         ),
-        toolConfig=present(functionCallingConfig=_calling(request)),
-        tools=functions and [{"functionDeclarations": functions}],
+        toolConfig=present(
+            functionCallingConfig=_calling(request),
+            includeServerSideToolInvocations=_mixes_tools(request, target) or None,
+        ),
+        tools=[*tools, {"googleSearch": {}}] if request.search else tools,
         systemInstruction=present(parts=[{"text": text} for text in texts]),
+        continuationToken=token,
         contents=_contents(rest, target),
     )
 
 
+def _continued(messages: Sequence[Message]) -> tuple[list[Message], str | None]:
+    """A paused turn goes on from its token, which is sent with the request that began the turn."""
+    earlier = list(messages)
+    if not is_paused(earlier[-1]):
+        return earlier, None
+    token = (earlier[-1].state or {}).get("continuation")
+    if not token:
+        return [*earlier, Message("user", history.GO_ON)], None
+    while earlier and is_paused(earlier[-1]):
+        earlier.pop()
+    return earlier, token
+
+
+def _mixes_tools(request: Request, target: Target) -> bool:
+    """Tell whether to say that search goes with functions. Vertex has no such field."""
+    if not (request.search and request.tools):
+        return False
+    if not target.traits.schema_with_tools:
+        raise target.cannot(f"search together with tools on {target.model}. Gemini 3 can.")
+    return target.vendor != "vertex"
+
+
 def _thinking(effort: str, target: Target) -> Json:
+    traits = target.traits
     shown = {} if effort == "none" else {"includeThoughts": True}
-    if re.search(_FROM_3, target.model):
-        return {"thinkingLevel": _LEVELS.get(effort, effort).upper(), **shown}
-    return {"thinkingBudget": BUDGETS[effort], **shown}
+    if traits.levels:
+        return {"thinkingLevel": nearest_level(effort, traits.levels).upper(), **shown}
+    if effort == "none" and not traits.thinks:
+        return {}
+    least = 0 if traits.thinking_off else _LEAST_BUDGET
+    return {"thinkingBudget": max(BUDGETS[effort], least), **shown}
 
 
 def _calling(request: Request) -> Json | None:
@@ -90,16 +142,19 @@ def _contents(messages: Sequence[Message], target: Target) -> list[Json]:
 def _model_parts(message: Message, ids: history.CallIds, target: Target) -> list[Json]:
     parts: list[Json] = []
     for item, fields in history.arrange(message, target):
-        if item is None:
-            parts.append(fields)
+        own = {name: value for name, value in fields.items() if name in _OWN_FIELDS}
+        if isinstance(fields.get("image"), Image):
+            parts.append({**_part(fields["image"]), **own})
+        elif item is None:
+            parts += [own] if own else []
         elif not isinstance(item, str):
             name, arguments = history.name_of(item), history.arguments_of(item)
             call = {"id": ids.of_call(item), "name": name, "args": arguments}
-            parts.append({"functionCall": call, **fields})
-        elif item or fields:
-            parts.append({"text": item, **fields})
+            parts.append({"functionCall": call, **own})
+        elif item or own:
+            parts.append({"text": item, **own})
     first = next((part for part in parts if "functionCall" in part), None)
-    if first is not None and re.search(_FROM_3, target.model):
+    if first is not None and target.traits.signed_calls:
         first.setdefault("thoughtSignature", _FOREIGN_CALL)
     return parts
 

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import base64
+import json
 from typing import Any
 
 import attrs
 
+from ...attachments import Image
+from ..calls import PendingCall
 from ..decoder import Failure
-from ..turn import PendingCall, Turn, string
+from ..openai_fields import citation_of, read_logprobs, read_usage
+from ..turn import Turn
+from ..values import optional, string
 from ..wire import Events, Json, present
+from .request import CONTAINER_ITEMS, OWN_ITEMS
 
 _INCOMPLETE = {
     "max_output_tokens": "length",
@@ -21,6 +28,7 @@ _THOUGHTS = (
     "response.reasoning.delta",
 )
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+_KEPT = OWN_ITEMS | CONTAINER_ITEMS
 
 
 @attrs.define
@@ -32,6 +40,14 @@ class _Item:
     #: The arguments that a call had when it was added.
     opening: Any = None
     streamed: bool = False
+    #: Of a message: its slot, where each of its parts starts in the text, and what is said of them.
+    slot: Json | None = None
+    starts: dict[Any, int] = attrs.Factory(dict)
+    annotations: list[tuple[Any, Json]] = attrs.Factory(list)
+    scored: bool = False
+    #: Of reasoning: its id, and whether the work of a server-side tool comes next.
+    id: Any = None
+    leads_tool: bool = False
 
 
 class ResponsesEvents(Events):
@@ -41,17 +57,34 @@ class ResponsesEvents(Events):
         self._by_key: dict[Any, _Item] = {}
         self._items: dict[str, list[_Item]] = {}
         self._refused = False
+        self._latest = _Item()
 
     def flush(self) -> None:
         for item in self._items.get("function_call", ()):
             if item.call is not None and not len(item.call.arguments):
                 self.turn.arguments(item.call, item.opening)
+        for item in self._items.get("reasoning", ()):
+            if item.leads_tool and item.kept is not None:
+                item.kept.update(present(id=item.id))
+        for item in self._items.get("message", ()):
+            first = next(iter(item.starts.values()), 0)
+            for part, annotation in item.annotations:
+                self.turn.cite(citation_of(annotation, item.starts.get(part, first)))
 
     def read(self, event: Json) -> None:
         turn, kind = self.turn, event.get("type")
         if kind == "response.output_text.delta":
-            self._streams("message", event)
+            item = self._streams("message", event)
+            if (part := event.get("content_index") or 0) not in item.starts:
+                turn.charge(len(str(part)))
+                item.starts[part] = turn.length
             turn.text(event["delta"])
+            if event.get("logprobs"):
+                item.scored = True
+                read_logprobs(turn, event["logprobs"])
+        elif kind == "response.output_text.annotation.added":
+            item = self._find("message", event) or self._streams("message", event)
+            self._annotate(item, event.get("content_index") or 0, [event["annotation"]])
         elif kind in _THOUGHTS:
             self._streams("reasoning", event)
             turn.reasoning(event["delta"])
@@ -96,9 +129,11 @@ class ResponsesEvents(Events):
         identified = data.get("call_id") or event.get("output_index") is not None
         return None if identified or kind not in self._items else self._items[kind][-1]
 
-    def _streams(self, kind: str, event: Json) -> None:
+    def _streams(self, kind: str, event: Json) -> _Item:
         item = self._by_key.get((kind, event.get("output_index"))) or self._find(kind, event)
-        (item or self._begin({"type": kind}, event.get("output_index"))).streamed = True
+        item = item or self._begin({"type": kind}, event.get("output_index"))
+        item.streamed = True
+        return item
 
     def _begin(self, data: Json, index: Any) -> _Item:
         turn, kind, item = self.turn, data.get("type", ""), _Item()
@@ -108,12 +143,16 @@ class ResponsesEvents(Events):
             if item.call.name:
                 turn.announce(item.call)
         elif kind == "message":
-            turn.begin_text(**present(phase=data.get("phase")))
+            item.slot = turn.begin_text(**present(phase=data.get("phase")))
         elif kind == "reasoning":
             item.kept = {"type": "reasoning", "summary": []}
             turn.keep(item.kept)
-        else:  # A server-side tool.
+        elif kind in _KEPT:
+            item.kept, self._latest.leads_tool = {}, kind != "compaction"
+            turn.keep(item.kept)
+        elif kind != "image_generation_call":  # A call that we cannot answer, or something new.
             return item
+        self._latest = item
         self._items.setdefault(kind, []).append(item)
         for key in (index, data.get("id"), data.get("call_id")):
             if key is not None:
@@ -131,31 +170,56 @@ class ResponsesEvents(Events):
             turn.identify(item.call, "", item.call.name or string(data.get("name")))
             item.call.unfinished = data.get("status") == "incomplete"
             self._add_arguments(item, data.get("arguments"), final=True)
-        elif item.kept is not None:
-            # Without its id: with one, the vendor demands the ids of the items that followed too.
-            fields = ("summary", "content", "encrypted_content")
-            item.kept.update(present(**{name: data.get(name) for name in fields}))
-            turn.charge(len(str(item.kept)))
-        if kind in ("message", "reasoning") and not item.streamed:
-            for part in [*(data.get("summary") or ()), *(data.get("content") or ())]:
-                item.streamed = True
+        elif kind == "message":
+            self._complete_message(item, data)
+        elif kind == "image_generation_call":
+            if data.get("result") and not item.streamed:
+                item.streamed, label = True, f"image/{data.get('output_format') or 'png'}"
+                turn.image(Image(base64.b64decode(data["result"]), media_type=label))
+        elif item.kept is not None and kind == "reasoning":
+            self._complete_reasoning(item, item.kept, data)
+        elif item.kept is not None and not item.kept:
+            turn.charge(len(json.dumps(data)))
+            item.kept.update({name: data[name] for name in data if name != "created_by"})
+            action = (data.get("action") or {}).get("type", "search")
+            if kind == "web_search_call" and action == "search":  # Opening a page is free.
+                turn.bill(searches=turn.billed.searches + 1)
+
+    def _complete_reasoning(self, item: _Item, kept: Json, data: Json) -> None:
+        item.id = data.get("id") or item.id
+        fields = ("summary", "content", "encrypted_content")
+        kept.update(present(**{name: data.get(name) for name in fields}))
+        self.turn.charge(len(str(kept)))
+        parts = [*(data.get("summary") or ()), *(data.get("content") or ())]
+        for part in () if item.streamed else parts:
+            item.streamed = True
+            self.turn.reasoning(part.get("text") or "")
+
+    def _complete_message(self, item: _Item, data: Json) -> None:
+        turn, streamed, scored = self.turn, item.streamed, item.scored
+        if item.slot is not None and data.get("phase"):
+            turn.attach(item.slot, phase=data["phase"])
+        for index, part in enumerate(data.get("content") or ()):
+            if not streamed:
+                item.streamed, item.starts[index] = True, turn.length
                 self._refused = self._refused or bool(part.get("refusal"))
-                write = turn.text if kind == "message" else turn.reasoning
-                write(part.get("text") or part.get("refusal") or "")
+                turn.text(part.get("text") or part.get("refusal") or "")
+            if part.get("logprobs") and not scored:
+                item.scored = True
+                read_logprobs(turn, part["logprobs"])
+            self._annotate(item, index, part.get("annotations") or ())
+
+    def _annotate(self, item: _Item, part: Any, annotations: Any) -> None:
+        for annotation in annotations:
+            self.turn.charge(len(json.dumps(annotation)))
+            item.annotations.append((part, annotation))
 
     def _end(self, response: Json, status: str) -> None:
         turn = self.turn
         turn.model = string(response.get("model")) or turn.model
+        turn.bill(tier=optional(response.get("service_tier")))
         if usage := response.get("usage"):
-            read = usage.get("input_tokens_details") or {}
-            turn.count(
-                usage.get("input_tokens"),
-                usage.get("output_tokens"),
-                total=usage.get("total_tokens"),
-                cached=read.get("cached_tokens"),
-                written=read.get("cache_write_tokens"),
-                reasoning=(usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
-            )
+            read_usage(turn, usage, "input_tokens", "output_tokens")
         statuses = {status, string(response.get("status"))}
         if response.get("error"):
             raise Failure({"error": response["error"]})

@@ -7,71 +7,122 @@ from typing import Any
 
 import attrs
 
-from ...attachments import Image, as_url
+from ...attachments import Image, as_url, kind_of
 from ...errors import APIError
-from ...messages import Message, Part, parts_of
+from ...messages import Message, Part, Tool, parts_of
 from ...request import TOOL_MODES, Request
 from .. import history, schemas
-from ..wire import Json, Quirks, Target, present
+from ..hints import as_they_are
+from ..openai_fields import input_audio
+from ..wire import Json, Path, Quirks, Target, present
+
+#: Items that go back as they came. Their vendor ran them, and they hold all that there is to them.
+OWN_ITEMS = {"compaction", "web_search_call", "file_search_call", "mcp_call", "mcp_list_tools"}
+OWN_ITEMS |= {"tool_search_call", "tool_search_output"}
+#: These name a container of the account, so only a request with such tools sends them back.
+CONTAINER_ITEMS = {"code_interpreter_call", "shell_call", "shell_call_output"}
+
+_HINTS = as_they_are(
+    *("top_p", "parallel_tool_calls", "truncation", "metadata", "reasoning"),
+    *("prompt_cache_key", "safety_identifier"),
+)
+
+
+def takes(target: Target) -> set[str]:
+    return {"search", "logprobs", "detail"}
+
+
+def hints(request: Request, target: Target) -> dict[str, Path]:
+    return {**_HINTS, "verbosity": ("text", "verbosity")}
 
 
 def build(request: Request, target: Target) -> Json:
     history.refuse_openai_fields(request.messages, target, detail=True)
     if request.stop:
-        raise target.cannot("stop sequences: the Responses API has none. Chat completions has.")
+        raise target.cannot(
+            "stop sequences: the Responses API has none. Chat completions has, "
+            "but no search, and on newer models tools only with effort='none'."
+        )
     messages, choice, effort = request.messages, request.tool_choice, request.effort
-    instructions = None
+    quirks, instructions = target.quirks, ""
     if messages[0].role == "system" and len(messages) > 1:
         instructions, messages = history.text_only(messages[0], target), messages[1:]
     text = None
-    if request.schema is not None:
-        described = {"schema": request.schema, "strict": schemas.is_strict(request.schema)}
-        text = {"format": {"type": "json_schema", "name": "answer", **described}}
+    if request.schema is not None and request.tools and not quirks.schema_with_tools:
+        instructions += f"\n\n{schemas.instruction_beside_tools(request.schema)}"
+        instructions = instructions.lstrip()
+    elif request.schema is not None:
+        schema, strict = schemas.for_openai(request.schema)
+        described = {"name": "answer", "schema": schema, "strict": strict}
+        text = {"format": {"type": "json_schema", **described}}
+    wanted = {
+        "reasoning.encrypted_content": quirks.encrypted_reasoning,
+        "message.output_text.logprobs": request.logprobs is not None,
+    }
+    summary = "auto" if effort != "none" and quirks.reasoning_summary else None
+    named = {"type": "function", "name": choice}
+    search = [{"type": "web_search"}] if request.search else []
+    kinds = OWN_ITEMS | CONTAINER_ITEMS if "tools" in (request.extra or ()) else OWN_ITEMS
     return present(
         model=target.model,
         stream=True,
         store=False,
-        include=["reasoning.encrypted_content"] if target.quirks.options else None,
+        include=[name for name, wish in wanted.items() if wish],
         max_output_tokens=request.max_tokens,
         temperature=request.temperature,
-        reasoning=effort and present(effort=effort, summary=None if effort == "none" else "auto"),
+        top_logprobs=request.logprobs or None,
+        reasoning=effort and present(effort=effort, summary=summary),
         text=text,
-        tool_choice=choice
-        if choice in (None, *TOOL_MODES)
-        else {"type": "function", "name": choice},
-        tools=[{"type": "function", **attrs.asdict(tool)} for tool in request.tools],
+        tool_choice=choice if choice in (None, *TOOL_MODES) else named,
+        tools=[*map(_tool, request.tools), *search],
         instructions=instructions,
-        input=list(_items(messages, target)),
+        input=list(_items(messages, target, kinds)),
     )
 
 
 def amend(error: APIError, quirks: Quirks) -> Quirks:
-    # Models that do not reason refuse to include what they do not have.
-    refused = "encrypted content is not supported" in (error.body or "").lower()
-    return attrs.evolve(quirks, options=False) if refused else quirks
+    said = (error.body or "").lower()
+    if "encrypted content is not supported" in said:  # A model that does not reason.
+        quirks = attrs.evolve(quirks, encrypted_reasoning=False)
+    if "verified to generate reasoning summaries" in said:
+        quirks = attrs.evolve(quirks, reasoning_summary=False)
+    return quirks
 
 
-def _items(messages: Sequence[Message], target: Target) -> Iterator[Json]:
+def _tool(tool: Tool) -> Json:
+    schema = schemas.for_openai(tool.parameters)[0] if tool.strict else tool.parameters
+    return {"type": "function", **attrs.asdict(tool), "parameters": schema}
+
+
+def _items(messages: Sequence[Message], target: Target, kinds: set[str]) -> Iterator[Json]:
     ids = history.CallIds(".{1,64}")
     for message in messages:
         if message.role == "assistant":
-            yield from _assistant(message, ids, target)
+            yield from _assistant(message, ids, target, kinds)
         elif message.role == "tool":
             text = history.result_text(message, flagged=False)
-            output = _content([*filter(None, [text]), *history.media_of(message)])
+            output = _content([*filter(None, [text]), *history.media_of(message)], target)
             call_id, _ = ids.of_result(message)
             yield {"type": "function_call_output", "call_id": call_id, "output": output}
         elif message.role == "system":
             yield {"role": "system", "content": history.text_only(message, target)}
         else:
-            yield {"role": "user", "content": _content(parts_of(message))}
+            yield {"role": "user", "content": _content(parts_of(message), target)}
 
 
-def _assistant(message: Message, ids: history.CallIds, target: Target) -> Iterator[Json]:
-    for item, fields in history.arrange(message, target):
-        if item is None:
-            filled = fields.get("encrypted_content") or fields.get("content")
-            if filled and fields.get("type") == "reasoning":
+def _assistant(
+    message: Message, ids: history.CallIds, target: Target, kinds: set[str]
+) -> Iterator[Json]:
+    pieces = list(history.arrange(message, target))
+    for (item, fields), (_, following) in zip(pieces, [*pieces[1:], (None, {})]):
+        if item is None and fields.get("type") == "reasoning":
+            # With its id, the vendor demands the item that followed, by id; and the reverse.
+            if following.get("type") not in kinds:
+                fields.pop("id", None)
+            if fields.get("encrypted_content") or fields.get("content"):
+                yield fields
+        elif item is None:
+            if fields.get("type") in kinds:
                 yield fields
         elif not isinstance(item, str):
             yield {
@@ -85,16 +136,22 @@ def _assistant(message: Message, ids: history.CallIds, target: Target) -> Iterat
             yield {"type": "message", "role": "assistant", "content": item, **phase}
 
 
-def _content(parts: Sequence[Part]) -> Any:
+def _content(parts: Sequence[Part], target: Target) -> Any:
     texts = [part for part in parts if isinstance(part, str)]
-    return "".join(texts) if len(texts) == len(parts) < 2 else [_part(part) for part in parts]
+    if len(texts) == len(parts) < 2:
+        return "".join(texts)
+    return [_part(part, target) for part in parts]
 
 
-def _part(part: Part) -> Json:
+def _part(part: Part, target: Target) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
     if isinstance(part, Image):
         return {"type": "input_image", "image_url": as_url(part), "detail": part.detail or "auto"}
+    if kind_of(part) == "audio" and target.traits.hears_on_responses:
+        return input_audio(part, target)
+    if kind_of(part) in ("audio", "video"):
+        raise target.cannot(f"{kind_of(part)} on the Responses API, with {target.model}")
     if part.url:
         return {"type": "input_file", "file_url": part.url}
     return {
