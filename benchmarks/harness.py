@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import resource
 import socket
 import statistics
@@ -13,6 +14,9 @@ TOKEN = "sk-benchmark-0123456789"
 ROUNDS = 5
 
 missed = []
+
+# Else litellm fetches its price list as it is imported.
+os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 _, _hard = resource.getrlimit(resource.RLIMIT_NOFILE)
 resource.setrlimit(resource.RLIMIT_NOFILE, (min(_hard, 16384), _hard))

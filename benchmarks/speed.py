@@ -38,18 +38,18 @@ def _compare(measure, names, target, *args):
 
 def burst(url):
     shape = (url, 1, 1, 20_000)
-    _compare("CPU a chunk, 20,000 at once", ["reasonix", "openai", "bare"], 0.2, *shape)
+    _compare("CPU a chunk, 20,000 at once", ["reasonix", "openai", "bare"], 0.15, *shape)
     _compare("The same on Messages", ["reasonix_messages", "anthropic"], 0.2, *shape)
     report("The same for litellm", f"{in_process(cpu_per_chunk, 'litellm', *shape):.0f} us")
 
 
 def paced(url):
     names = ["reasonix", "openai", "bare"]
-    _compare("CPU a chunk, 100 streams at 50 a second", names, 0.7, url, 100, 1, 200, 50)
+    _compare("CPU a chunk, 100 streams at 50 a second", names, 0.65, url, 100, 1, 200, 50)
 
 
 def call(url):
-    _compare("CPU for a one-chunk call", ["reasonix", "openai", "bare"], 0.9, url, 1, 1000, 1)
+    _compare("CPU for a one-chunk call", ["reasonix", "openai", "bare"], 0.7, url, 1, 1000, 1)
 
 
 _COLD = """
@@ -70,12 +70,12 @@ def cold(url):
     runs = [[*measure("reasonix"), *measure("openai")] for _ in range(2 * ROUNDS + 1)]
     seconds, peak, their_seconds, their_peak = map(statistics.median, zip(*runs))
     figures = f"reasonix {seconds:.3f} s, openai {their_seconds:.3f} s"
-    report("Cold process to first chunk", figures, seconds / their_seconds, 0.35)
+    report("Cold process to first chunk", figures, seconds / their_seconds, 0.3)
     report(
         "Its peak memory",
         f"reasonix {peak:.0f} MB, openai {their_peak:.0f} MB",
         peak / their_peak,
-        0.65,
+        0.55,
     )
 
 

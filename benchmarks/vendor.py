@@ -19,7 +19,7 @@ ENVELOPE = {
     "id": "chatcmpl-" + "x" * 29,
     "object": "chat.completion.chunk",
     "created": 1790000000,
-    "model": "gpt-5-2025-08-07",
+    "model": "gpt-6-luna-2026-10",
     "service_tier": "default",
     "system_fingerprint": "fp_0123456789",
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Iterable
 
@@ -24,6 +23,8 @@ def check_count(name: str, value: object, *, least: int = 1) -> None:
 
 def suggest(wrong: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return a sentence with the name that was probably meant, or else with all of them."""
+    import difflib
+
     names = list(known)
     close = difflib.get_close_matches(wrong[:100].lower(), names, n=1, cutoff=cutoff)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."

@@ -20,6 +20,7 @@ _COMMANDS = {
     "ask": "stream one answer",
     "chat": "hold a conversation",
     "batch": "run a prompt on each row of a file",
+    "embed": "turn each row of a file into a vector",
     "models": "list the models that a server offers",
     "broker": "keep the keys on one machine, and give out tokens",
     "demo": "see the guarantees at work, with no key or network",

@@ -10,13 +10,14 @@ from typing import Any, TextIO
 
 import attrs
 
+from ..agent import Agent
 from ..attachments import attach
 from ..chunks import Done, Finished
 from ..errors import ConfigError
 from ..formats import textfile
 from ..messages import Message
 from ..results import Citation, Result
-from . import options
+from . import options, tools
 from .terminal import Screen, describe_usage, harmless, note, note_ending
 
 
@@ -28,13 +29,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--attach", metavar="FILE", action="append", default=[], help="a file or URL; repeatable"
     )
     parser.add_argument("--search", action="store_true", help="search the web, and list sources")
+    tools.add_flags(parser)
     options.add_schema_flag(parser)
     parser.add_argument("--json", action="store_true", help="print the whole result as JSON")
     parser.add_argument("--usage", action="store_true", help="print tokens and dollars on stderr")
 
 
 def run(args: argparse.Namespace) -> int:
-    agent, schema = options.agent_from(args, search=args.search or None), options.schema_from(args)
+    with tools.agent_options(args) as tooling:
+        return _ask(args, options.agent_from(args, search=args.search or None, **tooling))
+
+
+def _ask(args: argparse.Namespace, agent: Agent) -> int:
+    schema = options.schema_from(args)
     message, as_it_comes = _question(args), not args.json and schema is None
     citations: list[Citation] = []
     with Screen() as screen, contextlib.closing(agent.stream(message, output=schema)) as chunks:

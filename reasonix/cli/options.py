@@ -23,6 +23,9 @@ from .terminal import note
 if TYPE_CHECKING:
     from ..agent import Agent
 
+#: The flags that say where one vendor is, and with which key.
+VENDOR_FLAGS = ("base_url", "key_env", "bearer_env", "region", "project", "reconnect")
+
 Notify = Callable[[int, ReasonixError, float], object]
 
 

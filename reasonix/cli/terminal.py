@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Sequence
 
-from ..chunks import Chunk, Done, Reasoning, Restart, Text
+from ..chunks import Chunk, Done, Reasoning, Restart, Text, ToolResult
+from ..messages import is_paused
 from ..results import Usage
 
 # One character at a time, so a sequence that is split between two chunks cannot slip through.
@@ -88,7 +89,11 @@ class Screen:
             if not self._live:
                 self._write(chunk.reply.text)
             self._end_line()
-            note_ending(chunk.reply.finish_reason)
+            self.shown = []
+            if not is_paused(chunk.reply.message):
+                note_ending(chunk.reply.finish_reason)
+        elif isinstance(chunk, ToolResult) and chunk.message.is_error:
+            note(f"{chunk.call.name} failed: {chunk.message.text}")
 
     def _write(self, text: str, *, dim: bool = False) -> None:
         if text := harmless(text):

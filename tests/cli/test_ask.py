@@ -181,3 +181,65 @@ def test_the_demo_shows_each_promise(cli):
         "1 time, with 1500",
     ):
         assert words in ran.out
+
+
+def test_flags_may_stand_between_words(cli, server, model, tmp_path):
+    server.play("hello")
+    (tmp_path / "p").write_bytes(b"\xef\xbb\xbfA long\r\nprompt")
+    flags = ["--prompt-file", tmp_path / "p"]
+    assert cli("ask", "is", *model, "-5", "cold", *flags, "--", "--really").status == 0
+    sent = server.requests[0].json["messages"][0]["content"]
+    assert sent == "is -5 cold --really\n\nA long\nprompt"
+
+
+@pytest.mark.parametrize("words", ["ask hi --nope", "broker token list --nope", "models a b"])
+def test_a_wrong_flag_points_to_its_own_commands_help(cli, words):
+    command = words.replace(" hi", "").rsplit(" ", 2 if "models" in words else 1)[0]
+    assert f"See reasonix {command} --help" in cli(*words.split()).err
+
+
+def test_usage_shows_dollars_and_marks_an_estimate(cli, server, model, config):
+    config('[models."openai/m"]\nprice = { input = 1, output = 10 }\n')
+    server.play("hi", "hi", [raw(delta("stop", content="word")), cut()])
+    assert cli("ask", *model, "--usage", "hi").err.endswith(", $0.000060\n")
+    assert "cost" not in json.loads(cli("ask", *model, "--json", "hi").out)["usage"]
+    ran = cli("ask", *model, "--usage", "--json", "hi")
+    assert "about 5 input" in ran.err and ran.err.endswith(", ~$0.000015\n")
+    usage = json.loads(ran.out)["usage"]
+    assert (usage["cost"], usage["estimated"]) == ("0.000015", True)
+
+
+def test_trace_and_bearer_flags(cli, server, model, tmp_path, monkeypatch):
+    server.play("hello")
+    monkeypatch.setenv("MY_TOKEN", "a-bearer-token")
+    cli("ask", *model, "--bearer-env", "MY_TOKEN", "--trace", tmp_path / "t", "the prompt")
+    assert server.requests[0].headers["authorization"] == "Bearer a-bearer-token"
+    assert "the prompt" in (tmp_path / "t").read_text()
+
+
+def test_search_lists_each_source_once_as_text(cli, server):
+    source = {"url": "https://a.test/", "title": "A\n\x1b[2Jtitle"}
+    notes = [{"type": "url_citation", "url_citation": source}] * 2
+    server.play([raw(delta("stop", content="Cold.", annotations=notes)), cut()])
+    flags = ["ask", "-m", "openrouter/m", "--base-url", server.url, "--search", "Oslo?"]
+    assert cli(*flags).out == "Cold.\n\nSources:\n1. A \\x1b[2Jtitle https://a.test/\n"
+    assert json.loads(cli(*flags, "--json").out)["citations"][0]["url"] == source["url"]
+    server.play("Cold.")
+    assert "cites no source" in cli(*flags).err
+
+
+def test_models_with_no_vendor_lists_the_vendors_and_their_keys(cli, monkeypatch):
+    monkeypatch.setenv("GROQ_API_KEY", "very-secret")
+    ran = cli("models")
+    rows = {line.split()[0]: " ".join(line.split()[1:]) for line in ran.out.splitlines()}
+    assert (rows["groq"], rows["openai"]) == ("found in GROQ_API_KEY", "set OPENAI_API_KEY")
+    assert ran.status == 0 and "secret" not in ran.out
+
+
+def test_models_shows_prices_from_the_config_or_with_no_key_from_the_catalog(cli, server, config):
+    rows = [line.split() for line in cli("models", "anthropic", "--prices").out.splitlines()]
+    assert ["anthropic/claude-haiku-4-5", "1", "5", "0.1", "200000", "64000"] in rows
+    config('[models."openai/scripted"]\nprice = { input = 2, output = 3 }\ncontext_window = 9\n')
+    listed = cli("models", "openai", "--prices", "--base-url", server.url).out
+    assert listed.splitlines()[1].split() == ["openai/scripted", "2", "3", "-", "9", "-"]
+    assert cli("models", "nobody", "--prices").status == 2

@@ -1,0 +1,96 @@
+"""JSON-RPC messages, and what MCP asks of a way to carry them."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from ..errors import APIError, ProtocolError
+from ..formats import jsontext
+
+Json = dict[str, Any]
+
+#: The most bytes in one message: room for a result with attachments at their limit, in base64.
+MAX_MESSAGE = 32 * 2**20
+#: What a server may send between two answers, besides them.
+MAX_UNASKED = 100_000
+
+METHOD_NOT_FOUND = -32601
+
+#: Given a request that the server made, it returns our response.
+Respond = Callable[[Json], Json]
+
+
+class Refused(APIError):
+    """The server answered with a JSON-RPC error. Its ``code`` is the number, as text."""
+
+    data: Any = None
+
+
+class Channel(Protocol):
+    """Carries messages to one running server, for any number of threads."""
+
+    @property
+    def usable(self) -> bool:
+        """False once the server has ended, or has forgotten us."""
+
+    def request(self, message: Json, headers: Mapping[str, str], stop: threading.Event) -> Json:
+        """Return the response. Once `stop` is set, raise `CancelledError`."""
+
+    def notify(self, message: Json, headers: Mapping[str, str], stop: threading.Event) -> None:
+        """Send a message that has no response, ahead of any later request."""
+
+    def abandon(self, notice: Json, headers: Mapping[str, str]) -> None:
+        """Tell the server, without waiting, that a request is cancelled."""
+
+    def listen(self, headers: Mapping[str, str], stop: threading.Event) -> None:
+        """From now on, also hear the requests that the server makes outside any of ours."""
+
+    def last_words(self) -> str:
+        """Return a sentence with the end of what the server printed, or nothing."""
+
+    def close(self) -> None:
+        """End it, and wait for that. Any thread may call this, and more than once."""
+
+
+def encode(message: Json) -> bytes:
+    return json.dumps({"jsonrpc": "2.0", **message}, separators=(",", ":")).encode()
+
+
+def decode(text: str) -> list[Json]:
+    """Return the messages in `text`: none if it is not JSON-RPC, several if it is a batch."""
+    try:
+        value = jsontext.parse(text)
+    except ValueError:
+        return []
+    return [each for each in (value if isinstance(value, list) else [value]) if _is_message(each)]
+
+
+def is_request(message: Json) -> bool:
+    return "method" in message and message.get("id") is not None
+
+
+def result_of(response: Json, name: str, redact: Callable[[str], str]) -> Json:
+    error, result = response.get("error"), response.get("result")
+    if isinstance(error, dict):
+        raise refused(error, name, redact)
+    if not isinstance(result, dict):
+        raise ProtocolError(f"{name} sent a response that has no result")
+    return result
+
+
+def refused(
+    error: Json, name: str, redact: Callable[[str], str], status: int | None = None
+) -> Refused:
+    said, code = redact(str(error.get("message")))[:2000], str(error.get("code"))[:20]
+    made = Refused(f"{name} answered with the error {code}: {said}", code=code, status=status)
+    made.data = error.get("data")
+    return made
+
+
+def _is_message(value: object) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("id"), (str, int, type(None))):
+        return False
+    return isinstance(value.get("method"), str) or ("id" in value and "method" not in value)

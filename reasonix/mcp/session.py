@@ -1,0 +1,167 @@
+"""Speaking MCP on one channel: finding the server's revision, and making requests in it."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import APIError, AuthError, CancelledError, ProtocolError, RateLimitError
+from ..observe import log
+from ..transport.cancel import LinkedEvent
+from ..transport.retry import cancelled
+from ..version import __version__
+from . import rpc
+from .headers import as_header
+from .rpc import Json
+
+STATELESS = "2026-07-28"
+WITH_HANDSHAKE = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+#: Seconds of silence after which a server is taken for one that needs the handshake.
+PROBE = 10.0
+#: How often one call may come back for more input.
+MAX_ROUNDS = 10
+ROUND_PAUSE = 0.1
+
+#: Given a server's question and the JSON Schema of its form, it returns the values, or None.
+Elicit = Callable[[str, dict[str, Any]], "Mapping[str, Any] | None"]
+
+_WRONG_VERSION = "-32022"
+_STATELESS_ERRORS = ("-32020", "-32021")
+_CLIENT = {"name": "reasonix", "version": __version__}
+_META = "io.modelcontextprotocol/"
+
+
+class Session:
+    def __init__(
+        self,
+        name: str,
+        open_channel: Callable[[rpc.Respond], rpc.Channel],
+        redact: Callable[[str], str],
+        elicit: Elicit | None,
+    ) -> None:
+        self._name = name
+        self._redact = redact
+        self._elicit = elicit
+        self._can: Json = {"elicitation": {"form": {}}} if elicit else {}
+        self._ids = itertools.count(1)
+        self._version = STATELESS
+        self.channel = open_channel(self._respond)
+
+    def begin(self, stop: threading.Event, patience: float) -> None:
+        if self._is_stateless(stop, min(PROBE, patience / 2)):
+            return
+        try:
+            self._shake_hands(stop)
+        except rpc.Refused as error:
+            # It was merely slow, and has since taken our probe for our choice.
+            if error.code != _WRONG_VERSION or not self._is_stateless(stop, patience):
+                raise
+
+    def request(
+        self, method: str, params: Json, stop: threading.Event, headers: Mapping[str, str]
+    ) -> Json:
+        """Return the result, giving the server whatever input it comes back for."""
+        more: Json = {}
+        for _ in range(MAX_ROUNDS):
+            result = self._send(method, {**params, **more}, stop, headers)
+            if result.get("resultType") != "input_required":
+                return result
+            asked = result.get("inputRequests")
+            more = {name: result[name] for name in ["requestState"] if result.get(name) is not None}
+            if asked and isinstance(asked, dict):
+                more["inputResponses"] = {key: self._input(each) for key, each in asked.items()}
+            elif stop.wait(ROUND_PAUSE):
+                raise cancelled(self._name)
+        raise ProtocolError(f"{self._name} still asks for input after {MAX_ROUNDS} rounds")
+
+    def _is_stateless(self, stop: threading.Event, seconds: float, again: bool = True) -> bool:
+        self._version = STATELESS
+        try:
+            versions = self._send("server/discover", {}, LinkedEvent(stop, seconds), {})
+            return _lists(versions, "supportedVersions", STATELESS)
+        except CancelledError:
+            if stop.is_set():
+                raise
+        except rpc.Refused as error:
+            if error.code == _WRONG_VERSION and _lists(error.data, "supported", STATELESS):
+                return again and self._is_stateless(stop, seconds, again=False)
+            return error.code in _STATELESS_ERRORS
+        except APIError as error:
+            if isinstance(error, (AuthError, RateLimitError)):
+                raise
+        return False
+
+    def _shake_hands(self, stop: threading.Event) -> None:
+        self._version = ""
+        hello = {"protocolVersion": WITH_HANDSHAKE[0], "capabilities": self._can}
+        version = self._send("initialize", {**hello, "clientInfo": _CLIENT}, stop, {})
+        if version.get("protocolVersion") not in WITH_HANDSHAKE:
+            raise ProtocolError(
+                f"{self._name} speaks the revision {version.get('protocolVersion')!r:.40} of MCP. "
+                f"We speak {', '.join([STATELESS, *WITH_HANDSHAKE])}."
+            )
+        self._version = version["protocolVersion"]
+        headers = {"MCP-Protocol-Version": self._version}
+        self.channel.notify({"method": "notifications/initialized"}, headers, stop)
+        if self._elicit:
+            self.channel.listen(headers, stop)
+
+    def _send(
+        self, method: str, params: Json, stop: threading.Event, marked: Mapping[str, str]
+    ) -> Json:
+        headers = {"MCP-Protocol-Version": self._version} if self._version else {}
+        if self._version == STATELESS:
+            about = {"protocolVersion": STATELESS, "clientCapabilities": self._can}
+            meta = {_META + name: value for name, value in {**about, "clientInfo": _CLIENT}.items()}
+            params = {**params, "_meta": meta}
+            headers |= {"Mcp-Method": method, **marked}
+            if "name" in params:
+                headers["Mcp-Name"] = as_header(params["name"])
+        number = next(self._ids)
+        if stop.is_set():
+            raise cancelled(self._name)
+        try:
+            message = {"id": number, "method": method, "params": params}
+            response = self.channel.request(message, headers, stop)
+        except (CancelledError, KeyboardInterrupt):
+            if method not in ("initialize", "server/discover"):
+                notice = {"method": "notifications/cancelled", "params": {"requestId": number}}
+                self.channel.abandon(notice, headers)
+            raise
+        return rpc.result_of(response, self._name, self._redact)
+
+    def _respond(self, request: Json) -> Json:
+        """Answer a request that an older server makes of us."""
+        try:
+            result = {} if request["method"] == "ping" else self._input(request)
+        except ProtocolError:
+            error = {"code": rpc.METHOD_NOT_FOUND, "message": "This client cannot do that."}
+            return {"id": request["id"], "error": error}
+        return {"id": request["id"], "result": result}
+
+    def _input(self, request: Any) -> Json:
+        method = request.get("method") if isinstance(request, dict) else None
+        if method != "elicitation/create":
+            raise ProtocolError(f"{self._name} needs {method!r:.60}, which we do not offer")
+        params = request.get("params")
+        form = params.get("requestedSchema") if isinstance(params, dict) else None
+        if self._elicit is None or not isinstance(form, dict):
+            return {"action": "decline"}
+        try:
+            given = self._elicit(str(params.get("message", "")), form)
+            if given is None:
+                return {"action": "decline"}
+            fields = form.get("properties", {}).items()
+            values = {name: field["default"] for name, field in fields if "default" in field}
+            accepted = {"action": "accept", "content": {**values, **given}}
+            rpc.encode(accepted)  # Values that are not JSON fail here, and not in a channel.
+        except Exception:  # noqa: BLE001  (It may run on a thread of ours, which must go on.)
+            log.exception("elicit failed, so the question of %s is cancelled", self._name)
+            return {"action": "cancel"}
+        return accepted
+
+
+def _lists(data: Any, field: str, version: str) -> bool:
+    return isinstance(data, dict) and isinstance(data.get(field), list) and version in data[field]

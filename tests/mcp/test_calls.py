@@ -1,0 +1,165 @@
+"""What holds on both transports, in both eras."""
+
+import json
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import reasonix
+import reasonix.mcp
+from reasonix.mcp import session
+from reasonix.testing import ScriptedProvider, call
+
+from ..observe import PATIENCE, eventually
+from . import fake
+from .conftest import use
+
+
+def test_every_page_of_tools_is_offered_and_threads_share_the_server(far):
+    server = far.connect()
+    assert [tool.spec.name for tool in server.tools()] == [*fake.NAMES, "where_am_i"]
+    with ThreadPoolExecutor(4) as threads:
+        sums = threads.map(lambda n: use(server, "add", {"a": n, "b": 1}).text, range(8))
+        assert list(sums) == [str(n + 1) for n in range(8)]
+    assert use(server, "where_am_i", {"city": "Oslo"}).text == "Oslo"
+    assert len(far.sent("server/discover")) == 1
+
+
+def test_errors_are_results_that_the_model_reads(far):
+    server = far.connect()
+    broke, told = use(server, "broken"), use(server, "echo", {**fake.text("No."), "isError": True})
+    assert broke.is_error and "it broke" in broke.text
+    assert (told.is_error, told.text) == (True, "No.")
+
+
+def test_a_cancel_reaches_the_server_and_the_call_is_never_sent_again(far):
+    stop, provider = threading.Event(), ScriptedProvider(call("hang"), "done")
+    agent = reasonix.Agent(provider, tools=far.connect(timeout=999).tools())
+    threading.Thread(
+        target=lambda: (eventually(lambda: far.sent("tools/call")), stop.set())
+    ).start()
+    with pytest.raises(reasonix.CancelledError) as caught:
+        agent.run("Go.", cancel=stop)
+    (sent,) = far.sent("tools/call")
+    if hasattr(far, "left") and far.era == "new":
+        assert far.left.wait(PATIENCE) and not far.sent("notifications/cancelled")
+    else:
+        (notice,) = eventually(lambda: far.sent("notifications/cancelled"))
+        assert notice["params"]["requestId"] == sent["id"]
+    result = agent.run(caught.value.messages)
+    assert result.messages[2].is_error and len(far.sent("tools/call")) == 1
+
+
+def test_a_server_that_hangs_is_an_error_and_is_started_again(far):
+    server = far.connect()
+    agent = reasonix.Agent(ScriptedProvider(call("hang"), "done"), tools=server.tools())
+    (supervisor,) = server._supervisors.values()
+    supervisor._timeout = 0.2
+    told = agent.run("Go.").messages[2]
+    supervisor._timeout = 60
+    assert told.is_error and "within 0.2 s" in told.text and "may have run" in told.text
+    assert use(server, "add", {"a": 1, "b": 1}).text == "2"
+    assert len(far.sent("server/discover")) == 2
+
+
+def test_closing_ends_the_calls_in_progress(far):
+    server = far.connect(timeout=999)
+    with ThreadPoolExecutor() as threads:
+        told = threads.submit(use, server, "hang")
+        eventually(lambda: far.sent("tools/call"))
+        server.close()
+        assert told.result().is_error
+    with pytest.raises(reasonix.ConfigError, match="is closed"):
+        server.tools()
+
+
+@pytest.mark.parametrize(
+    "elicit, answer",
+    [
+        (None, {"action": "decline"}),
+        (lambda *asked: None, {"action": "decline"}),
+        (lambda *asked: {"sure": object()}, {"action": "cancel"}),
+        (
+            lambda q, form: {"sure": q == "Sure?"},
+            {"action": "accept", "content": {"sure": True, "n": 3}},
+        ),
+    ],
+)
+def test_a_question_for_the_user_is_declined_unless_somebody_answers(far, elicit, answer):
+    assert json.loads(use(far.connect(elicit=elicit), "ask").text) == answer
+
+
+@pytest.mark.parametrize("kind", ["stdio", "http"])
+def test_a_ping_is_answered_and_other_requests_are_refused(start, kind):
+    told = use(start(kind, "old").connect(), "ping").text
+    assert "'result': {}" in told and "-32601" in told
+
+
+def test_a_call_cannot_come_back_for_ever(start, monkeypatch):
+    monkeypatch.setattr(session, "ROUND_PAUSE", 0)
+    far = start("http", "new")
+    assert "after 10 rounds" in use(far.connect(), "loop").text
+    assert len({message["id"] for message in far.sent("tools/call")}) == 10
+
+
+def test_silence_means_an_older_server(start, monkeypatch):
+    monkeypatch.setattr(session, "PROBE", 0.05)
+    assert use(start("stdio", "silent").connect(), "add", {"a": 1, "b": 2}).text == "3"
+
+
+def test_an_unknown_revision_is_named(start):
+    with pytest.raises(reasonix.ProtocolError, match="'1999'"):
+        start("http", "alien").connect()
+
+
+def test_a_journal_tells_servers_and_their_users_apart(start, tmp_path):
+    far, resumed = start("http", "new"), []
+    for user in "ann", "bob", "ann":
+        tools = far.connect(headers={"Authorization": f"Bearer {user}"}).tools()
+        agent = reasonix.Agent(ScriptedProvider("done"), tools=tools)
+        resumed += [o.resumed for o in reasonix.run_many(agent, ["?"], journal=tmp_path / "j")]
+    assert resumed == [False, False, True]
+
+
+def test_parallel_calls_with_a_pause_run_once_each(far):
+    provider = ScriptedProvider([call("add", {"a": n, "b": 0}) for n in range(3)], "done")
+    agent = reasonix.Agent(provider, tools=far.connect().tools(), parallel=3)
+
+    def approve(asked):
+        if asked.arguments["a"] == 2:
+            raise reasonix.ApprovalPending
+        return True
+
+    with pytest.raises(reasonix.ApprovalPending) as paused:
+        agent.run("Go.", approve=approve)
+    result = agent.run(paused.value.messages)
+    assert [m.text for m in result.messages if m.role == "tool"] == ["0", "1", "2"]
+    assert len(far.sent("tools/call")) == 3
+
+
+@pytest.mark.parametrize(
+    "where, options, said",
+    [
+        ("uvx server", {}, "list of words"),
+        ([], {}, "list of words"),
+        (["no-such-program-here"], {}, "cannot start"),
+        (["x"], {"headers": {"a": "b"}}, "for a URL"),
+        (["x"], {"env": {"a": 1}}, "dict of strings"),
+        (["x"], {"timeout": 0}, "timeout"),
+        (["x"], {"elicit": 3}, "elicit"),
+        ("http://127.0.0.1:9/", {"env": {"a": "b"}}, "for a command"),
+        ("http://127.0.0.1:9/", {"headers": {"a": "b\nc"}}, "one line"),
+    ],
+)
+def test_wrong_arguments_are_named(where, options, said):
+    with pytest.raises(reasonix.ConfigError, match=said):
+        reasonix.mcp.connect(where, **options)
+
+
+def test_a_server_does_not_pickle_or_show_its_secrets(start):
+    server = start("http", "new").connect(headers={"Authorization": "Bearer very-secret"})
+    assert "secret" not in repr([server, server.tools()])
+    with pytest.raises(reasonix.ConfigError, match="each process"):
+        pickle.dumps(server)

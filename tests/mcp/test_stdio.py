@@ -1,0 +1,124 @@
+import gc
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import reasonix
+import reasonix.mcp
+from reasonix.mcp import process, rpc, stdio
+
+from ..observe import PATIENCE, eventually
+from .conftest import use
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fork")
+
+
+def is_alive(pid):
+    try:
+        os.kill(int(pid), 0)
+        stat = Path(f"/proc/{pid}/stat")  # An orphan that nobody reaps has still ended.
+        return not stat.exists() or ") Z" not in stat.read_text()
+    except OSError:
+        return False
+
+
+def test_a_child_gets_none_of_our_keys(start, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "ours")
+    seen = json.loads(use(start("stdio", "new").connect(env={"TOKEN": "its"}), "env").text)
+    assert seen["TOKEN"] == "its" and "PATH" in seen and "OPENAI_API_KEY" not in seen
+
+
+def test_a_server_that_will_not_start_says_why():
+    with pytest.raises(reasonix.ConnectError, match=r"(?s)status 1.*no module named git"):
+        reasonix.mcp.connect([sys.executable, "-c", "raise SystemExit('no module named git')"])
+
+
+def test_a_server_that_reads_nothing_blocks_nobody(monkeypatch):
+    monkeypatch.setattr(process, "GRACE", 0.01)
+    with pytest.raises(reasonix.DeadlineError, match="within"):
+        reasonix.mcp.connect([sys.executable, "-c", "import time; time.sleep(99)"], timeout=0.2)
+
+
+@posix
+@pytest.mark.parametrize(
+    "tool, said",
+    [
+        ("die", "fatal: bad token [redacted]"),
+        ("rubbish", "'not json'"),
+        ("flood", "over 500 messages"),
+        ("huge", "over the limit"),
+    ],
+)
+def test_a_failed_server_is_ended_and_the_next_call_starts_another(start, monkeypatch, tool, said):
+    monkeypatch.setattr(rpc, "MAX_UNASKED", 500)
+    monkeypatch.setattr(rpc, "MAX_MESSAGE", 100_000)
+    far = start("stdio", "new")
+    server = far.connect(env={"TOKEN": "very-secret"}, timeout=999)
+    first, told = use(server, "pid").text, use(server, tool)
+    assert told.is_error and said in told.text and len(told.text) < 2 * stdio.TAIL
+    assert use(server, "pid").text != first and len(far.sent("tools/call")) == 3
+    eventually(lambda: not is_alive(first))
+
+
+@posix
+def test_a_death_is_seen_though_a_grandchild_holds_the_pipes(start):
+    server = start("stdio", "new").connect(timeout=999)
+    grandchild = use(server, "spawn").text
+    assert "status 3" in use(server, "die").text
+    eventually(lambda: not is_alive(grandchild))
+
+
+@posix
+def test_no_child_outlives_close(start, monkeypatch):
+    monkeypatch.setattr(process, "GRACE", 0.1)
+    server = start("stdio", "stubborn").connect()
+    child, grandchild = use(server, "pid").text, use(server, "spawn").text
+    server.close()
+    eventually(lambda: not is_alive(child) and not is_alive(grandchild))
+
+
+@posix
+def test_a_dropped_server_ends(start):
+    child = use(reasonix.mcp.connect(start("stdio", "new").where), "pid").text
+    gc.collect()
+    eventually(lambda: not is_alive(child))
+
+
+PROGRAM = """
+{}
+import os, sys, threading, reasonix, reasonix.mcp, reasonix.mcp.process
+from reasonix.testing import ScriptedProvider, call
+reasonix.mcp.process.GRACE = 0.1
+tools = reasonix.mcp.connect(sys.argv[1:]).tools()
+def pid():
+    provider = ScriptedProvider([call("pid"), call("pid")], ".")
+    agent = reasonix.Agent(provider, tools=tools, parallel=2)
+    print(agent.run("Go.").messages[2].text, flush=True)
+pid()
+if os.fork() == 0:
+    pid()
+    sys.exit()
+os.wait()
+pid()
+stop = threading.Event()
+threading.Timer(0.1, stop.set).start()
+try:
+    reasonix.Agent(ScriptedProvider(call("hang")), tools=tools).run("Go.", cancel=stop)
+except reasonix.CancelledError:
+    pid()
+"""
+
+
+@posix
+@pytest.mark.parametrize("patch", ["", "import gevent.monkey; gevent.monkey.patch_all()"])
+def test_a_fork_gets_its_own_server_and_none_outlives_its_exit(start, patch):
+    if patch:
+        pytest.importorskip("gevent")
+    command = [sys.executable, "-c", PROGRAM.format(patch), *start("stdio", "stubborn").where]
+    pids = subprocess.check_output(command, text=True, timeout=3 * PATIENCE).split()
+    assert pids[0] == pids[2] == pids[3] != pids[1]
+    eventually(lambda: not any(map(is_alive, pids)))
