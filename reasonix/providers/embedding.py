@@ -12,6 +12,7 @@ import contextvars
 import json
 import re
 import threading
+from array import array
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
@@ -71,7 +72,7 @@ class _Job:
         self._ask, self._most = ask, self._route.inputs
         self._stop = with_terms(LinkedEvent(cancel), relay=None)
         self._waiting = collections.deque(enumerate(self._route.batches(ask.texts)))
-        self._vectors: list[list[list[float]]] = [[] for _ in self._waiting]
+        self._vectors: list[list[array[float]]] = [[] for _ in self._waiting]
         self._usages: list[Usage] = []
         self._failures: list[BaseException] = []
         self._model = ask.model
@@ -98,7 +99,8 @@ class _Job:
             if isinstance(failure, ReasonixError) and self._usages:
                 failure.usage = usage
             raise failure
-        return Embeddings([each for batch in self._vectors for each in batch], usage, self._model)
+        vectors = embeddings.as_lists([each for batch in self._vectors for each in batch])
+        return Embeddings(vectors, usage, self._model)
 
     def _work(self) -> None:
         while not self._failures:
@@ -112,8 +114,8 @@ class _Job:
                 self._failures.append(failure)
                 self._stop.set()
 
-    def _embed(self, texts: list[str]) -> list[list[float]]:
-        vectors: list[list[float]] = []
+    def _embed(self, texts: list[str]) -> list[array[float]]:
+        vectors: list[array[float]] = []
         while len(vectors) < len(texts):
             ask = self._ask._replace(texts=texts[len(vectors) :][: self._most])
             try:
@@ -135,7 +137,7 @@ class _Job:
             self._client, self._endpoint, self._path, body, cancel=self._stop, limit=MAX_ANSWER
         )
 
-    def _read(self, fetched: Fetched, texts: list[str]) -> list[list[float]]:
+    def _read(self, fetched: Fetched, texts: list[str]) -> list[array[float]]:
         name, value = self._endpoint.name, fetched.value
         if isinstance(value, dict) and value.get("error"):
             raise fetched.errors.error(json.dumps(value), request_id=fetched.head.request_id)

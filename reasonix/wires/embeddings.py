@@ -95,7 +95,7 @@ def wants_floats(error: APIError) -> bool:
     )
 
 
-def floats(vector: Any) -> list[float]:
+def floats(vector: Any) -> array.array[float]:
     """Return a list of numbers, or base64 of little-endian float32, as finite floats."""
     if isinstance(vector, str):
         data = binascii.a2b_base64(vector)
@@ -110,7 +110,15 @@ def floats(vector: Any) -> list[float]:
         raise TypeError("not a vector")
     if suspect and not math.isfinite(sum(numbers)):
         raise ValueError("not a number")
-    return numbers.tolist()
+    return numbers
+
+
+def as_lists(vectors: list[array.array[float]]) -> list[list[float]]:
+    """Making lists sets the collector off, which looks at each item: so all are made empty."""
+    lists: list[list[float]] = [[] for _ in vectors]
+    for each, vector in zip(lists, vectors):
+        each += vector.tolist()
+    return lists
 
 
 def _openai_body(ask: Ask, dimensions_field: str = "dimensions") -> Json:

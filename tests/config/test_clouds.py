@@ -1,6 +1,7 @@
 """The clouds' libraries get made-up credentials here, and never look for any."""
 
 import datetime
+import json
 import logging
 import os
 import pickle
@@ -117,11 +118,10 @@ def test_a_clouds_address(sent, ref, options, url):
     assert sent(ref, api_key="key", **options).url == url
 
 
-def test_claude_on_vertex_has_its_version_in_the_body(server):
-    server.play("Hello")
-    assert server.connect("vertex/claude-sonnet-5-5", bearer="t").complete("hi").text == "Hello"
-    (request,) = server.requests
-    assert request.json["anthropic_version"] == "vertex-2023-10-16" and "model" not in request.json
+def test_claude_on_vertex_has_its_version_in_the_body(sent):
+    request = sent("vertex/claude-sonnet-5-5", bearer="t", project="p", region="eu")
+    body = json.loads(request.body)
+    assert body["anthropic_version"] == "vertex-2023-10-16" and "model" not in body
     assert "anthropic-version" not in request.headers
 
 

@@ -58,7 +58,7 @@ def source(clock):
     settled()
 
 
-@pytest.mark.parametrize("vendor", [*VENDORS, "azure", "bedrock", "vertex"])
+@pytest.mark.parametrize("vendor", [*VENDORS, "azure", "bedrock", "vertex", "vertex/claude-x"])
 def test_a_bearer_replaces_the_vendors_key_header(server, vendor):
     server.play("hello")
     server.connect(vendor, bearer=" t0ken\n").complete("hi")
