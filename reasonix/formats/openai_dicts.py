@@ -13,7 +13,7 @@ from . import jsontext
 T = TypeVar("T")
 
 # "annotations" and "parsed" restate the content; the SDK's own messages carry them.
-_MESSAGE_FIELDS = {
+MESSAGE_FIELDS = {
     *("role", "content", "name", "tool_calls", "tool_call_id", "refusal"),
     *("reasoning", "reasoning_content", "reasoning_details", "annotations", "parsed"),
     "cache_control",
@@ -25,7 +25,7 @@ def read_message(given: object) -> Message:
     dump = getattr(given, "model_dump", None)
     data = _mapping(dump() if dump else given, "a message")
     for name, value in data.items():
-        if name not in _MESSAGE_FIELDS and value:
+        if name not in MESSAGE_FIELDS and value:
             raise ConfigError(f"a message's field {name!r:.40} is not supported")
     role = field(data, "role", str, "")
     content = data.get("content") or field(data, "refusal", str, "")
@@ -90,15 +90,20 @@ def _part(given: object) -> Part:
     if kind == "image_url":
         image = data.get("image_url")
         image = _mapping({"url": image} if isinstance(image, str) else image, "an image_url")
-        return Image(_url(image, "url"), detail=field(image, "detail", str, "") or None)
+        return Image(url_field(image, "url"), detail=field(image, "detail", str, "") or None)
     if kind == "file":
         file = _mapping(data.get("file"), "a file")
-        return File(_url(file, "file_data"), name=field(file, "filename", str, "") or None)
+        return File(url_field(file, "file_data"), name=field(file, "filename", str, "") or None)
+    if kind == "input_audio":
+        audio = _mapping(data.get("input_audio"), "an input_audio")
+        encoding = field(audio, "format", str, "wav")
+        media_type = "audio/mpeg" if encoding == "mp3" else f"audio/{encoding}"
+        return File(f"data:{media_type};base64,{field(audio, 'data', str, '')}")
     raise ConfigError(f"a content part of type {kind!r:.40} is not supported")
 
 
-def _url(data: Mapping[str, Any], name: str) -> str:
-    # Dicts often come from the network, so they never name a local file.
+def url_field(data: Mapping[str, Any], name: str) -> str:
+    """Return a field that is a URL. Dicts often come from the network: none names a local file."""
     url = field(data, name, str, "")
     if not is_url(url):
         raise ConfigError(f"{name!r} must be an http(s) or data URL")
@@ -107,7 +112,11 @@ def _url(data: Mapping[str, Any], name: str) -> str:
 
 def _call(data: Mapping[str, Any]) -> ToolCall | InvalidToolCall:
     function = _mapping(data.get("function"), "a tool call's function")
-    call_id, name = field(data, "id", str, ""), field(function, "name", str, "")
+    return read_call(field(data, "id", str, ""), field(function, "name", str, ""), function)
+
+
+def read_call(call_id: str, name: str, function: Mapping[str, Any]) -> ToolCall | InvalidToolCall:
+    """Return the call whose arguments `function` holds, as JSON text or as an object."""
     if not call_id:
         raise ConfigError("a tool call needs an id")
     if isinstance(function.get("arguments"), dict):

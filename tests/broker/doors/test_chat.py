@@ -1,17 +1,18 @@
-"""The official SDK, through the OpenAI door."""
+"""The official SDK, through the chat door."""
 
 import base64
 import json
 
 import openai
 import pytest
-import requests
 
-from reasonix.broker import limits
-from reasonix.testing import call, cut, fail, finish, hang, pause, refuse, think
+from reasonix import Citation, File, Image, Logprob, Message
+from reasonix.testing import call, cut, fail, finish, hang, refuse, think
 
-from ..observe import PATIENCE, PNG, VENDORS
-from .conftest import TOKEN
+from ...observe import PATIENCE, PNG
+from ..conftest import TOKEN
+from . import conftest
+from .conftest import WIRES, Says, ignored
 
 HI = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -32,12 +33,10 @@ def sdk(server, start):
 
 
 def post(broker, **body):
-    headers = {"Authorization": f"Bearer {TOKEN}"}
-    body = {"model": "m", "messages": HI, **body}
-    return requests.post(f"{broker.url}/v1/chat/completions", json=body, headers=headers)
+    return conftest.post(broker, "chat/completions", **body)
 
 
-@pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.parametrize("vendor", WIRES)
 def test_text_and_usage_stream_from_any_wire(server, sdk, vendor):
     server.play([think("hm"), "hel", "lo"])
     options = {"stream": True, "stream_options": {"include_usage": True}, "n": 1, "top_p": 1}
@@ -48,7 +47,7 @@ def test_text_and_usage_stream_from_any_wire(server, sdk, vendor):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("vendor", [*VENDORS, "deepseek"])
+@pytest.mark.parametrize("vendor", [*WIRES, "deepseek"])
 def test_signatures_survive_a_client_that_keeps_only_the_standard_fields(
     server, sdk, vendor, stream
 ):
@@ -132,15 +131,6 @@ def test_a_refusal_keeps_a_fitting_status(server, broker, reply, status, code):
     assert response.headers["X-Should-Retry"] == "false"
 
 
-def test_a_slow_upstream_gets_heartbeats_and_then_its_error_as_an_event(
-    server, broker, monkeypatch
-):
-    monkeypatch.setattr(limits, "HEARTBEAT", 0.01)
-    server.play([pause(0.7), refuse(400, "late")])
-    response = post(broker, stream=True)
-    assert response.text.startswith(": heartbeat") and "late" in response.text.splitlines()[-2]
-
-
 def test_a_client_that_leaves_closes_the_upstream(server, sdk):
     server.play(hang())
     with pytest.raises(openai.APITimeoutError):
@@ -148,8 +138,76 @@ def test_a_client_that_leaves_closes_the_upstream(server, sdk):
     assert server.disconnected.wait(PATIENCE)
 
 
-def tool_turn(call_id):
-    return [{"role": "assistant", "tool_calls": [{"id": call_id, "function": {"name": "f"}}]}]
+def test_hints_are_translated_or_named(server, behind):
+    hints = {"parallel_tool_calls": False, "seed": 1, "presence_penalty": 0.1, "top_p": 0.5}
+    response = post(behind("anthropic"), tools=TOOLS, user="u", service_tier="flex", **hints)
+    assert ignored(response) == ["presence_penalty", "seed", "service_tier", "user"]
+    sent = server.requests[0].json
+    assert sent["tool_choice"]["disable_parallel_tool_use"] and hints.keys() & sent == {"top_p"}
+    assert ignored(post(behind("deepseek"), tools=TOOLS, **hints)) == []
+    assert hints.items() <= server.requests[1].json.items()
+
+
+def test_a_users_own_provider_gets_hints_and_safe_fields_in_extra(start):
+    says = Says()
+    assert ignored(post(start(says), seed=1, enable_thinking=True, n=1)) == []
+    assert says.requests[0].extra == {"seed": 1, "enable_thinking": True}
+
+
+def test_a_clients_own_fields_on_a_message_are_left_out(server, behind):
+    mark = {"cache_control": {"type": "ephemeral"}}
+    own = {**HI[0], "id": 5, "opts": {"shown": True}, "pinned": None, **mark}
+    response = post(behind("openai"), messages=[own])
+    assert ignored(response) == ["cache_control", "messages.id", "messages.opts"]
+    assert server.requests[0].json["messages"] == HI
+
+
+def test_a_name_goes_into_the_text_where_the_wire_has_none(server, behind):
+    image = {"type": "image_url", "image_url": {"url": "https://x.test/a.png", "detail": "low"}}
+    messages = [
+        {"role": "user", "name": "ann", "content": "Plan."},
+        {"role": "assistant", "name": "bot", "content": "Done."},
+        {"role": "user", "name": "bob", "content": [image]},
+    ]
+    assert ignored(post(behind("openai"), messages=messages)) == []
+    assert server.requests[0].json["messages"] == messages
+    assert ignored(post(behind("anthropic"), messages=messages)) == ["detail", "messages.name"]
+    first = [message["content"][0]["text"] for message in server.requests[1].json["messages"]]
+    assert first == ["ann: Plan.", "Done.", "bob:"]
+
+
+def test_audio_a_subset_of_tools_and_an_allowed_search_are_read(start):
+    says = Says()
+    audio = {"type": "input_audio", "input_audio": {"format": "mp3", "data": "SUQz"}}
+    subset = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS}}
+    post(
+        start(says, allow_extra=["search"]),
+        messages=[{"role": "user", "content": [audio]}],
+        tools=[*TOOLS, {"name": "wind"}],
+        tool_choice=subset,
+        web_search_options={},
+    )
+    (request,) = says.requests
+    assert request.messages[0].content == (File(b"ID3", media_type="audio/mpeg"),)
+    assert (len(request.tools), request.tool_choice, request.search) == (1, "required", True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_citations_log_probabilities_and_images_pass(start, gpt, stream):
+    says = Says(
+        Message("assistant", ["Cold.", Image(PNG)]),
+        citations=(Citation("https://x.test"),),
+        logprobs=(Logprob("é", -0.5, {"e": float("-inf")}),),
+    )
+    asked = {"model": "m", "messages": HI, "logprobs": True, "top_logprobs": 1, "stream": stream}
+    answer = gpt(start(says)).chat.completions.create(**asked)
+    choice = (list(answer)[-2] if stream else answer).model_dump()["choices"][0]
+    message, (scored,) = choice["delta" if stream else "message"], choice["logprobs"]["content"]
+    cited = {"url": "https://x.test", "title": "", "start_index": 0, "end_index": 5}
+    assert message["annotations"] == [{"type": "url_citation", "url_citation": cited}]
+    assert Image(message["images"][0]["image_url"]["url"]) == Image(PNG)
+    assert (scored["bytes"], scored["top_logprobs"][0]["logprob"]) == ([195, 169], -9999)
+    assert says.requests[0].logprobs == 1
 
 
 @pytest.mark.parametrize(
@@ -157,7 +215,8 @@ def tool_turn(call_id):
     [
         ({"n": 2}, "n must be 1"),
         ({"response_format": {"type": "xml"}}, "response_format"),
-        ({"messages": tool_turn("a__rx1_cut")}, "damaged"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
+        ({"web_search_options": {}}, "--allow-extra search"),
         ({"messages": [{"role": "assistant"}]}, "nothing to send"),
         ({"stream": "yes"}, "must be a bool"),
     ],

@@ -1,0 +1,235 @@
+"""What a client asks beside messages and settings, fitted to the model behind the door.
+
+A door's reader gives each such thing one of four fates, and none is silent:
+
+- A *hint* goes to the wire, which translates it or cannot take it.
+- An *extra* goes into the body as it is, if the operator allows its name.
+- What is *ignored*, a hint that the wire lacks included, is named in ``Reasonix-Ignored``.
+- The rest is refused.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import attrs
+
+from ....attachments import Image
+from ....catalog import lookup
+from ....errors import ConfigError
+from ....messages import Message, parts_of
+from ....providers.http import HTTPProvider
+from ....providers.provider import Provider
+from ....request import Request
+from ....wires.hints import HINTS
+from ....wires.state import cache_marks_of
+from ..signatures import Opener
+
+Json = dict[str, Any]
+
+#: The hints that have a name in chat completions. A provider of unknown wire gets them in `extra`.
+SAMPLING = frozenset({
+    "top_p", "top_k", "min_p", "typical_p", "seed", "random_seed", "frequency_penalty",
+    "presence_penalty", "repetition_penalty", "repeat_penalty", "logit_bias",
+    "parallel_tool_calls", "verbosity", "metadata", "safety_identifier", "prompt_cache_key",
+})  # fmt: skip
+#: Clients send these by habit. They change nothing, and some vendors refuse them.
+_NEUTRAL: Json = {
+    "n": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {},
+    "parallel_tool_calls": True, "store": False, "modalities": ["text"], "background": False,
+    "truncation": "disabled", "service_tier": "auto", "metadata": {}, "mcp_servers": [],
+}  # fmt: skip
+
+IGNORED_HEADER = "Reasonix-Ignored"
+# Proxies give a response's head as little as 4 KiB.
+MAX_IGNORED = 32
+MAX_IGNORED_NAME = 64
+
+
+def header_of(ignored: Collection[str]) -> str:
+    """Return the value of ``Reasonix-Ignored``. A name may be any text of the client's."""
+    names = [name[:MAX_IGNORED_NAME] for name in sorted(ignored)[:MAX_IGNORED]]
+    shown = [quote(name, "", errors="replace")[:MAX_IGNORED_NAME] for name in names]
+    return ", ".join([*shown, "..."] if len(ignored) > MAX_IGNORED else shown)
+
+
+def not_allowed(what: str, name: str) -> ConfigError:
+    return ConfigError(
+        f"the broker does not pass on {what}. Its operator can allow that with --allow-extra "
+        f"{name:.60}."
+    )
+
+
+def other_fields(asked: Json, read: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the fields of a body that are not among those `read`, and that change something."""
+    for name, value in asked.items():
+        if name not in read and value not in (None, _NEUTRAL.get(name)):
+            yield name, value
+
+
+class Intake:
+    """Serves one request. `wire` is the name of the wire whose protocol the door speaks."""
+
+    def __init__(self, wire: str, provider: Provider, allowed: Collection[str]) -> None:
+        self.allowed = allowed
+        self.opener = Opener(references="file_id" in allowed)
+        self.extra: Json = {}
+        members = list(_members(provider))
+        self._known = [member for member in members if isinstance(member, HTTPProvider)]
+        self._alone = len(members) == 1
+        #: The vendor behind the door if it speaks the door's own protocol, else None.
+        self.vendor: str | None = None
+        if [member.wire.name for member in self._known] == [wire] * len(members):
+            self.vendor = self._known[0].target.vendor
+        self._hints: Json = {}
+        self._labels: dict[str, str | None] = {}
+        self._ignored: set[str] = set()
+        self._stored: dict[str, Json] = {}
+
+    def hint(self, name: str, value: Any, *, label: str = "", translated: bool = False) -> None:
+        """`label` is the client's name for it. One that is `translated` as well is never missed."""
+        self._hints[name] = value
+        self._labels[name] = None if translated else label or name
+
+    def ignore(self, *names: str) -> None:
+        self._ignored.update(names)
+
+    def ignore_rest(self, data: Mapping[str, Any], read: Collection[str], place: str) -> None:
+        """Ignore those fields of the object at `place` that have a value and are not `read`."""
+        self.ignore(*(f"{place}.{name}" for name in data if name not in read and data[name]))
+
+    def sort(
+        self, fields: Iterable[tuple[str, Any]], *, hints: Collection[str], powers: Collection[str]
+    ) -> None:
+        """Give each field its fate. Unknown ones are ignored: clients add some in each release."""
+        for name, value in fields:
+            if name == "user" or (name == "metadata" and self.vendor is None):
+                self.ignore(name)  # Each protocol has rules of its own for metadata.
+            elif name in hints:
+                self.hint(name, value)
+            elif name in powers:
+                self.require(f"the field {name!r}", name)
+                self.extra[name] = value
+            elif name in self.allowed:
+                self.extra[name] = value
+            else:
+                self.ignore(name)
+
+    def require(self, what: str, name: str) -> None:
+        """Refuse `what`, unless the operator allows `name` and the vendor has this protocol."""
+        if name not in self.allowed:
+            raise not_allowed(what, name)
+        if self.vendor is None:
+            raise ConfigError(f"this model cannot take {what}: it speaks another protocol")
+
+    def add_tool(self, tool: Json) -> None:
+        """Pass on a tool as it is."""
+        self.extra.setdefault("tools", []).append(tool)
+
+    def stored_file(self, part: Json) -> str:
+        """Return text that stands for a content part with a file id, until `fit` puts that back."""
+        self.require("a file id", "file_id")
+        if not self._alone:
+            raise ConfigError("a file id belongs to one account, so a pool cannot take it")
+        stand_in = f"file-{secrets.token_hex(12)}"
+        self._stored[stand_in] = part
+        return stand_in
+
+    def most_output(self) -> int | None:
+        """Return the most tokens that the model can write in a turn, if that is known."""
+        entries = [lookup(m.catalog, m.target.model) for m in self._known if m.catalog]
+        return min((e.max_output for e in entries if e and e.max_output), default=None)
+
+    def fit(self, request: Request) -> Request:
+        """Return `request` with the hints and extras, as the model behind can take it."""
+        if self.opener.lost:
+            self.ignore("signature")
+        if not self._known:
+            hints = {name: value for name, value in self._hints.items() if name in SAMPLING}
+            self._miss(hints)
+            return _with_extra(request, hints | self.extra)
+        request = _with_extra(request, self.extra | ({HINTS: self._hints} if self._hints else {}))
+        messages = request.messages
+        marked = any(map(cache_marks_of, messages))
+        if self._hints or marked or any(map(_has_chat_fields, messages)):
+            taken = frozenset.intersection(*(member.takes(request) for member in self._known))
+            self._miss(taken)
+            if marked and "cache" not in taken:
+                self.ignore("cache_control")
+            if any(map(_has_chat_fields, messages)):
+                request = attrs.evolve(request, messages=[self._plain(m, taken) for m in messages])
+        return self._with_files(request) if self._stored else request
+
+    def ignored(self) -> str:
+        return header_of(self._ignored)
+
+    def _miss(self, taken: Collection[str]) -> None:
+        self.ignore(*(label for name, label in self._labels.items() if label and name not in taken))
+
+    def _plain(self, message: Message, taken: Collection[str]) -> Message:
+        """Return `message` without the fields of chat completions that the wire lacks."""
+        parts = list(parts_of(message))
+        if "detail" not in taken and any(map(_is_low_detail, parts)):
+            self.ignore("detail")
+            parts = [_in_full(part) if isinstance(part, Image) else part for part in parts]
+            message = attrs.evolve(message, content=parts)
+        if not message.name or "name" in taken:
+            return message
+        if message.role == "assistant":  # The model would learn to begin its answers with a name.
+            self.ignore("messages.name")
+        elif parts and isinstance(parts[0], str):
+            parts[0] = f"{message.name}: {parts[0]}"
+        else:
+            parts.insert(0, f"{message.name}:")
+        return attrs.evolve(message, content=parts, name=None)
+
+    def _with_files(self, request: Request) -> Request:
+        """No `Message` holds a file id, so `extra` replaces the history that the wire builds."""
+        body = self._known[0].prepare(request).body
+        name = "input" if "input" in body else "messages"
+        history = _put_back(body[name], self._stored)
+        if self._stored:
+            raise ConfigError("this model cannot take a file id in that place")
+        return _with_extra(request, {**(request.extra or {}), name: history})
+
+
+def _members(provider: Provider) -> Iterator[Provider]:
+    """Yield the providers that may serve a request: itself, or those of a `Pool` or `Cached`."""
+    members = getattr(provider, "members", None)
+    if isinstance(members, tuple) and members and isinstance(members[0], Provider):
+        for member in members:
+            yield from _members(member)
+    else:
+        yield provider
+
+
+def _with_extra(request: Request, extra: Json) -> Request:
+    return attrs.evolve(request, extra=extra) if extra else request
+
+
+def _has_chat_fields(message: Message) -> bool:
+    return bool(message.name) or any(map(_is_low_detail, parts_of(message)))
+
+
+def _is_low_detail(part: object) -> bool:
+    return isinstance(part, Image) and part.detail == "low"
+
+
+def _in_full(image: Image) -> Image:
+    return Image(image.url or image.data or b"", media_type=image.media_type)
+
+
+def _put_back(value: Any, stored: dict[str, Json]) -> Any:
+    """Return `value` with each stand-in replaced by its part, which leaves `stored`."""
+    if isinstance(value, str) and value in stored:
+        return [stored.pop(value)]
+    if isinstance(value, list):
+        return [_put_back(item, stored) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("text"), str) and value["text"] in stored:
+        return stored.pop(value["text"])
+    return {name: _put_back(item, stored) for name, item in value.items()}
