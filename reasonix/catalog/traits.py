@@ -46,9 +46,9 @@ class Traits(NamedTuple):
 
 
 _LOW_TO_HIGH = ("low", "medium", "high")
-_CLAUDE_4_0 = r"claude-(3|\w+-4(-[01])?([-@]\d{8}|$))"
+_CLAUDE_4_0 = r"claude-([34]-|3\.|\w+-4([-.][01])?([-@]\d{8}|$))"
 _CLAUDE_4_5 = rf"{_CLAUDE_4_0}|claude-\w+-4[-.]5"
-_CLAUDE_4 = r"claude-(3|\w+-4(?!\d))"
+_CLAUDE_4 = r"claude-([34]|\w+-4)(?!\d)"
 _CLAUDE_5_0 = r"claude-\w+-(5(?![-.]?\d{1,2}\b)|preview)"
 
 _ROWS: list[tuple[str, dict[str, Any]]] = [

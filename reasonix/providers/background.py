@@ -162,7 +162,7 @@ class Background:
         try:
             while not (self._over or self._cancel.wait(_LOOK_EVERY)):
                 pass
-            if self._events.response_id and not self._events.turn.whole:
+            if self._events.response_id and not self._events.turn.ended:
                 self._cancel_at_vendor()
         finally:
             atexit.unregister(self._at_exit)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import re
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import quote
+from typing import TYPE_CHECKING
 
 import attrs
 
 from ..catalog import lookup
 from ..chunks import Chunk
-from ..errors import APIError, ConfigError, ReasonixError, Unfinished
+from ..errors import APIError, ReasonixError, Unfinished
 from ..messages import Message, is_prefill
 from ..prices import Price
 from ..request import Request
@@ -22,8 +19,10 @@ from ..results import Embeddings, Reply
 from ..transport.call import Call, Head
 from ..transport.client import Client
 from ..wires import WIRES
-from ..wires.body import body_of, overlap_of
-from ..wires.decoder import WRONG_SHAPE, TurnDecoder
+from ..wires.body import Prepared as Prepared
+from ..wires.body import encode as encode
+from ..wires.body import overlap_of, prepare
+from ..wires.decoder import TurnDecoder
 from ..wires.switch import wire_for
 from ..wires.turn import Turn
 from ..wires.wire import Json, Target, Wire
@@ -35,9 +34,6 @@ from .reading import Reading
 if TYPE_CHECKING:
     from ..catalog.entries import Entry
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-# An escaped backslash, a surrogate pair, or half of one.
-_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 #: Local servers report a chat template's complaint as their own fault.
 _TEACHING = (400, 404, 422, 500)
 
@@ -55,15 +51,6 @@ class _Answer(TurnDecoder, Reading):
             error.partial = Reply(
                 Message("assistant"), None, error.usage, turn.model, turn.request_id
             )
-
-
-class Prepared(NamedTuple):
-    """One request, as it goes out. `wire` is the one that it takes, and that reads its answer."""
-
-    wire: Wire
-    path: str
-    body: Json
-    headers: dict[str, str]
 
 
 class HTTPProvider(Provider):
@@ -111,7 +98,7 @@ class HTTPProvider(Provider):
 
     def prepare(self, request: Request) -> Prepared:
         """Return what `open` would send, or raise `ConfigError`."""
-        return self._prepare(request, self.target)
+        return prepare(self.wire, request, self.target)
 
     def open(self, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
         target = known = self.target
@@ -122,9 +109,6 @@ class HTTPProvider(Provider):
                 quirks = wire_for(self.wire, request, target).amend(error, target.quirks)
                 if error.status not in _TEACHING or quirks == target.quirks:
                     raise
-            except ConfigError:  # Responses lacks a setting. Now `takes` can say so.
-                self.target = target
-                raise
             else:
                 if target is not known:  # Only now: a refusal may merely have quoted the field.
                     self.target = target
@@ -160,15 +144,8 @@ class HTTPProvider(Provider):
     def _entry(self) -> Entry | None:
         return lookup(self.catalog, self.target.model) if self.catalog else None
 
-    def _prepare(self, request: Request, target: Target) -> Prepared:
-        wire = wire_for(self.wire, request, target)
-        path = wire.path.format(model=quote(target.model.removeprefix("models/"), safe="@"))
-        with _as_config_error():
-            body = body_of(wire, request, target)
-            return Prepared(wire, path, body, wire.headers_for(request, body))
-
     def _send(self, request: Request, target: Target, cancel: threading.Event) -> Iterator[Chunk]:
-        wire, path, fields, headers = self._prepare(request, target)
+        wire, path, fields, headers = prepare(self.wire, request, target)
         body = encode(fields)
         endpoint, price = self._endpoint_for(request, target, headers), self.price
 
@@ -182,12 +159,12 @@ class HTTPProvider(Provider):
             response = Background(self.client, endpoint, new_turn(), _Answer, cancel)
             return response.open(path, body, headers)
 
-        def prepare() -> tuple[Call, _Answer]:
+        def attempt() -> tuple[Call, _Answer]:
             how: Json = {"framing": wire.framing} if wire.framing else {}
             call, errors = endpoint.call(path, body, headers, cancel=cancel, **how)
             return call, _Answer(wire.events(new_turn()), errors)
 
-        return self.client.open(prepare, cancel)
+        return self.client.open(attempt, cancel)
 
     def _endpoint_for(self, request: Request, target: Target, headers: dict[str, str]) -> Endpoint:
         endpoint, version = self.endpoint, target.quirks.prefill_version
@@ -200,24 +177,3 @@ class HTTPProvider(Provider):
                 joined = {**endpoint.headers, name: f"{own},{headers[name.lower()]}"}
                 endpoint = attrs.evolve(endpoint, headers=joined)
         return endpoint
-
-
-def encode(body: Json) -> bytes:
-    """Return a body's bytes, or raise `ConfigError`."""
-    with _as_config_error():
-        text = _encode(body)
-    if "\\ud" in text:  # Vendors refuse half a pair, as in a file name that is not UTF-8.
-        text = _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
-    return text.encode()
-
-
-@contextlib.contextmanager
-def _as_config_error() -> Iterator[None]:
-    try:
-        yield
-    except ConfigError:
-        raise
-    except WRONG_SHAPE as error:
-        raise ConfigError(
-            f"a schema, extra or message of this request is not valid JSON: {error}"
-        ) from None

@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+from urllib.parse import quote
 
 import attrs
 
 from ..errors import ConfigError
 from ..messages import Message, Tool, is_prefill
 from ..request import Request
+from .decoder import WRONG_SHAPE
 from .hints import HINTS, hints_of, placed
 from .history import repair
 from .prose import Overlap
+from .switch import wire_for
 from .wire import Json, Target, Wire, merge
 
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+# An escaped backslash, a surrogate pair, or half of one.
+_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
 _NO_SEARCH = (
     "search=True. Web search is on anthropic, gemini, vertex, openrouter, openai-responses, "
     "and on openai and azure at their own addresses."
 )
+
+
+class Prepared(NamedTuple):
+    """One request, as it goes out. `wire` is the one that it takes, and that reads its answer."""
+
+    wire: Wire
+    path: str
+    body: Json
+    headers: dict[str, str]
+
+
+def prepare(own: Wire, request: Request, target: Target) -> Prepared:
+    """Return what a provider on the wire `own` sends, or raise `ConfigError`."""
+    wire = wire_for(own, request, target)
+    path = wire.path.format(model=quote(target.model.removeprefix("models/"), safe="@"))
+    with _as_config_error():
+        body = body_of(wire, request, target)
+        return Prepared(wire, path, body, wire.headers_for(request, body))
 
 
 def body_of(wire: Wire, request: Request, target: Target) -> Json:
@@ -74,3 +102,24 @@ def _typed(tool: Tool) -> Tool:
     if "type" in tool.parameters:
         return tool
     return attrs.evolve(tool, parameters={"type": "object", "properties": {}, **tool.parameters})
+
+
+def encode(body: Json) -> bytes:
+    """Return a body's bytes, or raise `ConfigError`."""
+    with _as_config_error():
+        text = _encode(body)
+    if "\\ud" in text:  # Vendors refuse half a pair, as in a file name that is not UTF-8.
+        text = _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
+    return text.encode()
+
+
+@contextlib.contextmanager
+def _as_config_error() -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except WRONG_SHAPE as error:
+        raise ConfigError(
+            f"a schema, extra or message of this request is not valid JSON: {error}"
+        ) from None

@@ -12,11 +12,12 @@ from ..wire import Events, Json, present
 from .sources import Sources
 
 _FILTERS = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR")
-_FILTERS += ("LANGUAGE", "ESCALATION")
 _REASONS = {
     "STOP": "stop",
     "MAX_TOKENS": "length",
     "CONTINUATION": "length",
+    "LANGUAGE": "content_filter",
+    "ESCALATION": "content_filter",
     **{prefix + name: "content_filter" for name in _FILTERS for prefix in ("", "IMAGE_")},
 }
 #: With the status of each: another try may cure a 500.
@@ -87,7 +88,8 @@ class GeminiEvents(Events):
         elif not part.get("thought") and (image := _image(part)):
             turn.image(image, **signed)
         elif part.get("thought") or "text" not in part:
-            if (search := part.get("toolCall") or {}).get("toolType") == "GOOGLE_SEARCH_WEB":
+            search: Json = part.get("toolCall") or {}
+            if search.get("toolType") == "GOOGLE_SEARCH_WEB":
                 self._sources.searched((search.get("args") or {}).get("queries"))
             turn.reasoning(part.get("text") or "")
             if signed or (part and not part.get("thought")):  # Or a server-side tool's work.

@@ -101,8 +101,8 @@ class ResponsesEvents(Events):
                 self._begin(event["item"], event.get("output_index"))
         elif kind == "response.output_item.done":
             data = event["item"]
-            item = self._find(data.get("type", ""), event)
-            self._complete(item or self._begin(data, event.get("output_index")), data)
+            known = self._find(data.get("type", ""), event)
+            self._complete(known or self._begin(data, event.get("output_index")), data)
         elif kind in _ENDS:
             self._end(event.get("response") or {}, kind.partition(".")[2])
         elif kind in ("error", "response.error"):
