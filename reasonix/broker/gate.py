@@ -3,47 +3,60 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import hmac
 import logging
 import secrets
 import threading
 import time
+from decimal import Decimal
+
+import attrs
 
 from ..errors import NO_QUOTA
-from ..results import Usage
-from . import limits
-from .refusal import Refusal
-from .stores import Charge, Store, StoreDown, Verdict
-from .tokens import MASTER, Token, digest_of
+from ..prices import priced
+from ..providers import estimate
+from ..providers.provider import Provider
+from ..results import Usage, counts
+from .http.error import HTTPError
+from .limits import Limits
+from .routes.route import CountRoute, EmbedRoute, Route, StreamRoute
+from .stores import Charge, Lease, Store, StoreDown, Verdict
+from .tokens import MASTER, Token, digest_of, today
 
 log = logging.getLogger("reasonix.broker")
 
-_LIMITS = {
-    "budget": (NO_QUOTA, "this broker token has spent its budget of {} model tokens"),
-    "per_minute": ("broker_rate_limit", "this broker token may make {} requests a minute"),
-    "streams": ("broker_stream_limit", "this broker token may have {} streams at once"),
+_REFUSALS = {
+    "budget": (NO_QUOTA, "has spent its budget of {0.budget} model tokens"),
+    "spend": (NO_QUOTA, "has spent its budget of {0.allowance}"),
+    "reserved": ("broker_budget_reserved", "has the rest of its budget reserved by its streams"),
+    "per_minute": ("broker_rate_limit", "may make {0.per_minute} requests a minute"),
+    "streams": ("broker_stream_limit", "may have {0.streams} streams at once"),
 }
+#: Seconds between two tries of a store that is down.
+_RETRY = 0.5
 
 
 class Gate:
     """Without a store there is only the master token, and no account is kept."""
 
-    def __init__(self, store: Store | None, master: str | None) -> None:
+    def __init__(self, store: Store | None, master: str | None, limits: Limits) -> None:
         self._store = store
-        self._master = Token(MASTER, digest_of(master)) if master else None
-        self._leases: dict[str, Token] = {}
-        self._unsettled: collections.deque[tuple[Token, str, Charge]] = collections.deque()
+        self._limits = limits
+        self._master = Token(MASTER, digest_of(master), metrics=True) if master else None
+        self._leases: dict[str, Lease] = {}
+        self._unsettled: collections.deque[tuple[Lease, Charge, Decimal | None]]
+        self._unsettled = collections.deque()
+        self._renewed = True  # False while the store may have let our leases lapse.
+        self._catching_up = threading.Lock()  # Its holder alone takes from _unsettled.
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._upkeep, name="reasonix-leases", daemon=True)
         self._thread.start()
 
-    def identify(self, authorization: str) -> Token:
-        """Return the token in a header. It is looked up each time, so a revocation is at once."""
-        scheme, _, secret = authorization.strip().partition(" ")
+    def identify(self, secret: str) -> Token:
+        """Return a secret's token. It is looked up each time, so a revocation is at once."""
         digest = digest_of(secret.strip())
-        why = "the broker needs a token: send it as Authorization: Bearer"
-        if scheme.lower() == "bearer" and secret.strip():
+        why = "the broker needs a token: send it as Authorization: Bearer, or as x-api-key"
+        if secret.strip():
             token = self._master
             if token is None or not hmac.compare_digest(token.digest, digest):
                 token = self._store.find(digest) if self._store else None
@@ -55,31 +68,48 @@ class Gate:
                 why = "this broker token has expired"
             else:
                 return token
-        refusal = Refusal(401, "invalid_broker_token", why)
-        refusal.headers["WWW-Authenticate"] = "Bearer"
-        raise refusal
+        error = HTTPError(401, "invalid_broker_token", why)
+        error.headers["WWW-Authenticate"] = "Bearer"
+        raise error
 
-    def admit(self, token: Token) -> str:
-        """Return a lease, which the caller must `settle`, or refuse."""
-        lease = secrets.token_hex(12)
-        limit, wait = self._store.admit(token, lease) if self._store else Verdict()
+    def admit(self, token: Token, route: Route, provider: Provider) -> Lease:
+        """Return a lease, or refuse. The caller must `settle` one that `generates`."""
+        lease = Lease(secrets.token_hex(12), token, generates=not isinstance(route, CountRoute))
+        if lease.reserves:
+            lease = self._with_share(lease, route, provider)
+        if not self._renewed or self._unsettled:  # Else the store would judge by stale figures.
+            self._catch_up()
+        limit, wait = self._store.admit(lease) if self._store else Verdict()
         if limit:
-            code, message = _LIMITS[limit]
-            raise Refusal(429, code, message.format(getattr(token, limit)), wait or None)
-        if token.streams is not None:
-            self._leases[lease] = token
+            code, said = _REFUSALS[limit]
+            error = HTTPError(429, code, f"this broker token {said.format(token)}", wait or None)
+            if code == NO_QUOTA:
+                error.headers["X-Should-Retry"] = "false"
+            raise error
+        if lease.takes_slot or lease.reserves:
+            self._leases[lease.id] = lease
         return lease
 
-    def settle(self, token: Token, lease: str, model: str, usage: Usage) -> None:
-        day = time.strftime("%Y-%m-%d", time.gmtime())
-        charge = Charge(day, token.name, model, 1, usage.input_tokens, usage.output_tokens)
-        self._leases.pop(lease, None)
+    def settle(self, lease: Lease, model: str, usage: Usage) -> None:
+        self._leases.pop(lease.id, None)
+        if self._store is None:
+            return
+        charge = Charge(today(), lease.token.name, model, 1, *counts(usage)[:2])
+        cost = usage.cost
+        if cost is None and not any(counts(usage)):
+            cost = Decimal(0)
+        elif cost is None and lease.price is not None:
+            # The catalog had no rate for this very turn. A budget must not take that for free.
+            cost = priced(usage, attrs.evolve(lease.price)).cost
         try:
-            if self._store:
-                self._store.settle(token, lease, charge)
+            if self._unsettled:  # The client need not wait for a store that is known to be down.
+                raise StoreDown("so do earlier ones")
+            self._store.settle(lease, charge, cost)
         except StoreDown as error:
+            self._unsettled.append((lease, charge, cost))
             log.warning("a charge waits for the store (%s)", error)
-            self._unsettled.append((token, lease, charge))
+            if self._closed.is_set():
+                self._report_lost()
 
     def check_store(self) -> None:
         if self._store:
@@ -88,16 +118,67 @@ class Gate:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
+        self._report_lost()
         if self._store:
             self._store.close()
 
+    def _with_share(self, lease: Lease, route: Route, provider: Provider) -> Lease:
+        """Return `lease` with the most that its request should use."""
+        if isinstance(route, EmbedRoute):
+            most = Usage(sum(map(estimate.text_tokens, route.texts)))
+        else:
+            assert isinstance(route, StreamRoute)
+            output = route.request.max_tokens or self._limits.unstated_output
+            output = min(output, provider.context_window or output, 2**31)
+            most = Usage(estimate.input_tokens(route.request), output)
+        price = provider.price if lease.token.spend is not None else None
+        if price is None and lease.token.spend is not None:
+            raise HTTPError(
+                403,
+                "model_not_priced",
+                f"this broker token has a budget in dollars, and {route.model} has no price. "
+                "The broker's operator can give it one in the config file.",
+            )
+        cost = priced(most, price).cost or priced(most, price and attrs.evolve(price)).cost
+        tokens = most.input_tokens + most.output_tokens
+        return attrs.evolve(lease, tokens=tokens, cost=cost or Decimal(0), price=price)
+
     def _upkeep(self) -> None:
-        closed = False
+        closed, next_renewal = False, 0.0
         while self._store and not closed:
-            closed = self._closed.wait(limits.LEASE / 3)
-            with contextlib.suppress(StoreDown):  # Requests report it; we try again.
-                if self._leases:
-                    self._store.renew(self._leases.copy())
+            closed = self._closed.wait(min(_RETRY, self._limits.lease / 3))
+            try:
+                if time.monotonic() >= next_renewal:
+                    self._renew(self._store)
+                    next_renewal = time.monotonic() + self._limits.lease / 3
+                self._catch_up()
+            except StoreDown:  # Requests report it; we try again.
+                continue
+
+    def _renew(self, store: Store) -> None:
+        try:
+            if self._leases:
+                store.renew(self._leases)
+        except StoreDown:
+            self._renewed = False
+            raise
+        self._renewed = True
+
+    def _catch_up(self) -> None:
+        """Tell the store what it missed while it was down, unless another thread is at that."""
+        if self._store and self._catching_up.acquire(blocking=False):
+            try:
+                if not self._renewed:
+                    self._renew(self._store)
                 while self._unsettled:
                     self._store.settle(*self._unsettled[0])
                     self._unsettled.popleft()
+            finally:
+                self._catching_up.release()
+
+    def _report_lost(self) -> None:
+        with self._catching_up:
+            while self._unsettled:
+                _, charge, cost = self._unsettled.popleft()
+                facts = " ".join(f"{name}={value}" for name, value in charge._asdict().items())
+                log.error("a charge is lost, as the store is down: %s cost=%s", facts, cost)

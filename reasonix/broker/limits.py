@@ -1,35 +1,48 @@
-"""The broker's limits, in bytes and seconds. docs/limits.rst states them for users."""
+"""The broker's limits, in bytes and seconds. docs/broker.rst states them for users."""
 
-from .refusal import Refusal
+from __future__ import annotations
 
-MAX_CONNECTIONS = 2048
-MAX_HEAD = 64 * 1024
-MAX_BODY = 32 * 2**20
-#: The bodies of all requests in progress, together.
-MAX_BODIES = 512 * 2**20
-#: And those of one token, so that it cannot crowd the others out.
-MAX_TOKEN_BODIES = 128 * 2**20
-#: Commas and opening brackets in a body. Parsing holds up every other stream, in step with these.
-MAX_JSON_MARKS = 500_000
+import attrs
 
-#: A sender has this long for its head and again for its body, plus a second for each MIN_RATE.
-READ_TIMEOUT = 10.0
-MIN_RATE = 32 * 1024
-KEEP_ALIVE = 75.0
-#: How long a client may read nothing.
-WRITE_TIMEOUT = 300.0
-#: How long we discard what a refused client still sends, so that it gets to read the refusal.
-LINGER = 2.0
-
-HEARTBEAT = 10.0
-MIN_HEARTBEAT = 0.05
-
-#: A stream's slot frees itself this long after its broker last renewed it.
-LEASE = 15.0
-RATE_WINDOW = 60.0
-MIN_TOKEN = 16
+KIB, MIB = 2**10, 2**20
 
 
-def check_marks(text: bytes) -> None:
-    if sum(map(text.count, (b",", b"[", b"{"))) > MAX_JSON_MARKS:
-        raise Refusal(413, "body_too_large", f"the body has over {MAX_JSON_MARKS} JSON items")
+@attrs.frozen(kw_only=True)
+class Limits:
+    connections: int = 2048
+    head: int = 64 * KIB
+    body: int = 32 * MIB
+    #: The bodies of all requests in progress, together.
+    bodies: int = 512 * MIB
+    #: And those of one token, so that it cannot crowd the others out.
+    token_bodies: int = 128 * MIB
+    #: Commas and opening brackets in a body. Parsing takes time and memory in step with these.
+    json_marks: int = 500_000
+    #: Bodies over this size are parsed one at a time.
+    large_body: int = 256 * KIB
+
+    #: A sender has this long for its head and again for its body, plus a second for each min_rate.
+    read_timeout: float = 10.0
+    min_rate: int = 32 * KIB
+    keep_alive: float = 75.0
+    #: How long a client may read nothing.
+    write_timeout: float = 300.0
+    #: How long we discard what a refused client still sends, so that it gets to read the refusal.
+    linger: float = 2.0
+    #: How long cancelled streams get to tell their clients and settle their charges.
+    farewell: float = 2.0
+
+    heartbeat: float = 10.0
+    min_heartbeat: float = 0.05
+
+    #: What one stream that can be rejoined keeps, of bytes that its client may not have.
+    backlog: int = 256 * KIB
+    #: All such streams together, and those of one token.
+    backlogs: int = 512 * MIB
+    token_backlogs: int = 256 * MIB
+
+    #: A stream's slot and reservation free themselves this long after its broker renewed them.
+    lease: float = 15.0
+    rate_window: float = 60.0
+    #: The output tokens that a request without max_tokens reserves.
+    unstated_output: int = 32_768

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import re
 import ssl
@@ -13,12 +15,18 @@ from ..checks import check_number
 from ..errors import ConfigError
 from ..providers.provider import Provider
 from ..transport.address import is_loopback
-from . import limits
 from .gate import Gate
+from .handler import Handler, Parts
+from .held import HeldStreams
+from .http.cors import Origins
 from .http.listener import Listener
-from .link import Keeper
-from .relay import SAFE_EXTRA
+from .http.monitor import Monitor
+from .limits import Limits
+from .metrics import Metrics
+from .routes.extra import SAFE_EXTRA
 from .stores import open_store
+from .tokens import MIN_LENGTH
+from .workload import Workload
 
 Path = Union[str, "os.PathLike[str]"]
 
@@ -29,8 +37,12 @@ class Broker:
     ``token`` may use every model without limits. ``store``, an SQLite path or a ``redis://`` URL,
     adds scoped tokens and keeps usage. One of the two is required. A ``host`` other than loopback
     needs ``cert`` and ``key`` (PEM files), or ``insecure=True``. Port 0 takes a free one.
-    ``allow_extra`` names further fields that clients may set in ``extra``.
+    ``allow_extra`` names further fields that clients may set in ``extra``, or ``"search"``.
+    ``allow_origins`` names the web origins whose pages may call it. ``max_reconnect`` is the most
+    seconds that it holds a stream for a client to rejoin; 0 holds none.
     """
+
+    _limits = Limits()
 
     def __init__(
         self,
@@ -44,6 +56,8 @@ class Broker:
         key: Path | None = None,
         insecure: bool = False,
         allow_extra: Iterable[str] = (),
+        allow_origins: Iterable[str] = (),
+        max_reconnect: float = 60.0,
     ) -> None:
         named = models if isinstance(models, Mapping) else {}
         if not named or not all(
@@ -52,9 +66,9 @@ class Broker:
             raise ConfigError("a broker needs models: a dict from names to providers")
         if token is None and store is None:
             raise ConfigError("a broker needs a token, or a store that has some")
-        if token is not None and not re.fullmatch(f"[!-~]{{{limits.MIN_TOKEN},}}", token.strip()):
+        if token is not None and not re.fullmatch(f"[!-~]{{{MIN_LENGTH},}}", token.strip()):
             raise ConfigError(
-                f"a token needs {limits.MIN_TOKEN} or more ASCII characters and no spaces. "
+                f"a token needs {MIN_LENGTH} or more ASCII characters and no spaces. "
                 "secrets.token_urlsafe() makes one."
             )
         if not (is_loopback(host) or cert or insecure):
@@ -62,29 +76,60 @@ class Broker:
                 f"on {host!r}, tokens and prompts would cross the network unencrypted. Give a "
                 "certificate (--cert and --key), or say that the network is trusted (--insecure)."
             )
-        tls, host = _tls(cert, key), host.strip("[]")
-        opened = None if store is None else open_store(store)
+        check_number("max_reconnect", max_reconnect)
+        tls, host, limits = _tls(cert, key), host.strip("[]"), self._limits
+        origins = Origins(allow_origins)
+        extra = [allow_extra] if isinstance(allow_extra, str) else allow_extra
+        opened = None if store is None else open_store(store, limits)
+        self._parts = parts = Parts(
+            models=dict(models),
+            allowed_extra=SAFE_EXTRA.union(extra),
+            origins=origins,
+            limits=limits,
+            gate=Gate(opened, token and token.strip(), limits),
+            workload=Workload(limits),
+            monitor=Monitor(),
+            held=HeldStreams(limits, max_reconnect),
+            metrics=Metrics(dict(models)),
+        )
         try:
-            self._listener = listener = Listener(host, port, tls)
+            self._listener = Listener(host, port, tls, limits, functools.partial(Handler, parts))
         except (OSError, OverflowError) as error:
-            if opened:
-                opened.close()
+            parts.monitor.close()
+            parts.gate.close()
             why = getattr(error, "strerror", error)
             raise ConfigError(f"cannot listen on {host} port {port}: {why}") from None
-        listener.models, listener.allowed_extra = dict(models), SAFE_EXTRA.union(allow_extra)
-        listener.gate, listener.keeper = Gate(opened, token and token.strip()), Keeper()
         shown = f"[{host}]" if ":" in host else host or "0.0.0.0"
         #: The base URL for clients.
-        self.url = f"http{'s' if tls else ''}://{shown}:{listener.server_address[1]}"
+        self.url = f"http{'s' if tls else ''}://{shown}:{self._listener.server_address[1]}"
         self._once = threading.Lock()  # Taken by the first close, and never released.
-        serve = listener.serve_forever
-        threading.Thread(target=serve, args=(0.05,), name="reasonix-broker", daemon=True).start()
+        self._listener.start()
 
     def close(self, grace: float = 0) -> None:
         """Stop accepting, give streams ``grace`` seconds to finish, then interrupt the rest."""
         check_number("grace", grace)
-        if self._once.acquire(blocking=False):
-            self._listener.drain(grace)
+        if not self._once.acquire(blocking=False):
+            return
+        parts, listener = self._parts, self._listener
+        parts.workload.closing = True
+        with contextlib.ExitStack() as afterwards:  # Ctrl-C may end the wait, but not the rest.
+            afterwards.callback(self._interrupt)
+            if parts.held.running():  # Their clients may have to rejoin. New work gets a 503.
+                afterwards.callback(listener.stop_accepting)
+            else:
+                listener.stop_accepting()
+            parts.workload.wait_until_idle(grace)
+
+    def _interrupt(self) -> None:
+        parts = self._parts
+        parts.workload.cancel_all()
+        parts.held.stop_waiting()
+        parts.workload.wait_until_idle(parts.limits.farewell)
+        parts.held.close()
+        self._listener.drop_connections()
+        parts.workload.wait_until_idle(parts.limits.farewell)
+        parts.monitor.close()
+        parts.gate.close()
 
     def __enter__(self) -> Broker:
         return self

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import hashlib
+import json
 import re
 import secrets
 import time
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import attrs
@@ -15,11 +18,26 @@ from ..errors import ConfigError
 
 #: What usage reports call the token given to `Broker` itself. No other can have this name.
 MASTER = "(master)"
+MIN_LENGTH = 16
+
+#: Each period of a budget in dollars, and how much of a date names it.
+PERIODS = {"day": len("2030-01-31"), "month": len("2030-01"), "ever": 0}
+
+_SCOPE = ("name", "models", "expires", "per_minute", "streams", "budget")
+#: Stored only if they are set. The first release fails on them, and so cannot overspend a budget.
+_LATER_SCOPE = ("spend", "per", "metrics")
+
+
+def _dollars(amount: Decimal | str | int | None) -> Decimal | None:
+    return None if amount is None else Decimal(amount)
 
 
 @attrs.frozen
 class Token:
-    """A limit that is None does not apply. `expires` is a Unix time; `budget` is model tokens."""
+    """A limit that is None does not apply. `expires` is a Unix time.
+
+    `budget` and `spent` are model tokens. `spend` is US dollars for each period `per`.
+    """
 
     name: str
     digest: str = attrs.field(repr=False)
@@ -30,18 +48,50 @@ class Token:
     budget: int | None = None
     spent: int = 0
     revoked: bool = False
+    spend: Decimal | None = attrs.field(default=None, converter=_dollars)
+    per: str | None = None
+    metrics: bool = False
 
     @property
     def expired(self) -> bool:
         return self.expires is not None and self.expires <= time.time()
 
+    @property
+    def period(self) -> str:
+        """What the dates of the present period start with."""
+        return today()[: PERIODS.get(self.per or "ever", 0)]
+
+    @property
+    def allowance(self) -> str:
+        return f"${self.spend:f}" + (f" a {self.per}" if self.period else "")
+
     def allows(self, model: str) -> bool:
         return not self.models or any(fnmatch.fnmatchcase(model, rule) for rule in self.models)
 
     def scope(self) -> dict[str, Any]:
-        """Return the fields that never change, which the stores keep as JSON."""
-        names = ("name", "models", "expires", "per_minute", "streams", "budget")
-        return {name: getattr(self, name) for name in names}
+        """Return what the token allows, which the stores keep as JSON."""
+        return _stored({name: getattr(self, name) for name in (*_SCOPE, *_LATER_SCOPE)})
+
+
+def read_token(scope: str, digest: str, spent: int, revoked: bool) -> Token:
+    """Return a stored token. Fields that a later release added are skipped."""
+    known = {k: v for k, v in json.loads(scope).items() if k in _SCOPE or k in _LATER_SCOPE}
+    return Token(**known, digest=digest, spent=spent, revoked=revoked)
+
+
+def changed_scope(scope: str, changes: Mapping[str, Any]) -> str:
+    """Return a stored scope with `changes`. Fields that a later release added are kept."""
+    return json.dumps(_stored({**json.loads(scope), **changes}))
+
+
+def _stored(scope: dict[str, Any]) -> dict[str, Any]:
+    if scope.get("spend") is not None:
+        scope["spend"] = str(scope["spend"])
+    return {name: value for name, value in scope.items() if value or name not in _LATER_SCOPE}
+
+
+def today() -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime())
 
 
 def digest_of(secret: str) -> str:

@@ -13,7 +13,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from ..broker import Broker, limits
+from ..broker import Broker
+from ..broker.limits import Limits
 from ..broker.stores import Charge, Store, open_store
 from ..broker.tokens import Token, mint
 from ..checks import check_count, check_number
@@ -139,7 +140,7 @@ def _raise_file_limit() -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 4 * limits.MAX_CONNECTIONS  # A stream takes three.
+        wanted = 4 * Limits().connections  # A stream takes three.
         if 0 <= soft < wanted:
             with contextlib.suppress(ValueError, OSError):
                 resource.setrlimit(

@@ -1,105 +1,118 @@
-"""The broker's client. docs/broker-protocol.rst describes the frames."""
+"""The broker's client."""
 
 from __future__ import annotations
 
+import contextlib
 import threading
+import time
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
-from ..chunks import Chunk, Done
-from ..codec import UnknownKind, dumps, loads
-from ..errors import APIError, ConfigError, ProtocolError, ReasonixError, UnknownModelError
-from ..messages import ToolCall
+from .. import observe
+from ..checks import check_number
+from ..chunks import Chunk
+from ..codec import dumps, loads
+from ..errors import ConfigError, ProtocolError, ReasonixError
+from ..prices import Price
 from ..request import Request
-from ..transport.call import Call, Head
+from ..results import Embeddings, Usage
+from ..transport.call import Call
+from ..transport.cancel import LinkedEvent
 from ..transport.client import Client
+from ..transport.terms import without_terms
 from ..wires import WIRES
-from ..wires.error_reader import ErrorReader
-from ..wires.turn import MAX_REPLY
+from . import remote_protocol as protocol
+from .documents import fetch
 from .endpoint import Endpoint
 from .listing import list_models
 from .provider import Provider
-from .reading import Reading
+from .remote_frames import Frames, lacks_route, own_error
 
-HEARTBEAT_HEADER = "Reasonix-Heartbeat"
+if TYPE_CHECKING:
+    from .remote_rejoin import Rejoiner
 
-_CHUNKS = get_args(Chunk)
-#: What the broker's own refusals are, if not the APIError that their status suggests.
-_OWN_ERRORS = {"model_not_found": UnknownModelError, "invalid_request": ConfigError}
-
-
-class _Frames(Reading):
-    """Decodes frames into chunks, after one None that stands for the ``open`` frame."""
-
-    max_event = 4 * MAX_REPLY  # Done holds the whole reply, escaped.
-
-    def __init__(self, errors: ErrorReader) -> None:
-        self._errors = errors
-        self._out: list[Chunk | None] = []
-        self._calls: list[Chunk] = []
-        self._opened = False
-        self._size = 0
-        self.whole = self.ended = False
-
-    def refusal(self, head: Head, body: bytes) -> ReasonixError:
-        error = super().refusal(head, body)
-        own = _OWN_ERRORS.get(error.code or "") if isinstance(error, APIError) else None
-        return own(error.message) if own else error
-
-    def feed(self, events: list[tuple[str, str]]) -> None:
-        for name, data in events:
-            if self.ended:
-                return
-            if name == "open" and not self._opened:
-                self._opened = True
-                self._out.append(None)
-            elif name in ("chunk", "error"):
-                self._read(self._load(data))
-
-    def take(self) -> list[Chunk | None]:
-        chunks, self._out = self._out, []
-        return chunks
-
-    def close(self) -> None:
-        self._out += self._calls
-
-    def _load(self, data: str) -> Any:
-        try:
-            return loads(data)
-        except UnknownKind:
-            return None
-
-    def _read(self, value: Any) -> None:
-        if isinstance(value, ReasonixError):
-            raise value
-        if value is None:
-            return
-        self._size += len(getattr(value, "text", None) or getattr(value, "fragment", ""))
-        if not isinstance(value, _CHUNKS) or not self._opened or self._size > MAX_REPLY:
-            raise ProtocolError(f"{self._errors.name} sent a frame out of place or over the limit")
-        self.whole = self.ended = isinstance(value, Done)
-        # Our link can be cut too, so calls wait for Done once more.
-        (self._calls if self.whole or isinstance(value, ToolCall) else self._out).append(value)
+#: Seconds that reading `price` or `context_window` waits for the broker, and then leaves it alone.
+ASKING = 3.0
+#: One request for embeddings has at most so many texts, and about so many characters.
+MAX_TEXTS, MAX_CHARACTERS = 1024, 2 * 2**20
+MAX_VECTORS_BODY = 128 * 2**20
 
 
 class RemoteProvider(Provider):
-    def __init__(self, model: str, endpoint: Endpoint, client: Client) -> None:
+    """A model at a broker. Its `price` and `context_window` are the broker's, unless given."""
+
+    def __init__(
+        self,
+        model: str,
+        endpoint: Endpoint,
+        client: Client,
+        *,
+        price: Price | None = None,
+        context_window: int | None = None,
+        reconnect: float | None = None,
+    ) -> None:
         self.name = endpoint.name
         self._model = model
         self._endpoint = endpoint
         self._client = client
+        self._given: dict[str, Any] = {"price": price, "context_window": context_window}
+        self._told: dict[str, Any] | None = None
+        self._asked_in_vain = 0.0  # When, as a Unix time: it may be pickled.
+        self._rejoiner: Rejoiner | None = None
+        if reconnect is not None:
+            check_number("reconnect", reconnect)
+        if reconnect:
+            from . import remote_rejoin
+
+            self._rejoiner = remote_rejoin.Rejoiner(client, endpoint, reconnect)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of the first release has only what the constructor needs.
+        RemoteProvider.__init__(self, state["_model"], state["_endpoint"], state["_client"])
+        vars(self).update(state)
+
+    @property
+    def price(self) -> Price | None:
+        price: Price | None = self._fact("price")
+        return price
+
+    @price.setter
+    def price(self, price: Price | None) -> None:
+        self._given = {**self._given, "price": price}
+
+    @property
+    def context_window(self) -> int | None:
+        window: int | None = self._fact("context_window")
+        return window
+
+    @context_window.setter
+    def context_window(self, window: int | None) -> None:
+        self._given = {**self._given, "context_window": window}
 
     def open(self, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
-        body = dumps({"model": self._model, "request": request}).encode()
-        idle = self._client.timeouts.idle
-        headers = {HEARTBEAT_HEADER: f"{idle / 3:.3f}"} if idle else {}
+        needs = protocol.needs(request)
+        path, body = protocol.STRICT_STREAM if needs else protocol.STREAM, self._body(request)
+        headers = {protocol.REVISION: "2", **observe.headers()}
+        if idle := self._client.timeouts.idle:
+            headers[protocol.HEARTBEAT] = f"{idle / 3:.3f}"
 
-        def prepare() -> tuple[Call, _Frames]:
-            call, errors = self._endpoint.call("/stream", body, headers)
-            return call, _Frames(errors)
+        def prepare() -> tuple[Call, Frames]:
+            call, errors = self._endpoint.call(path, body, headers, cancel=cancel)
+            return call, Frames(errors, self._hear)
 
-        chunks: Any = self._client.open(prepare, cancel or threading.Event())
-        next(chunks)
+        chunks: Any
+        try:
+            if self._rejoiner is None:
+                chunks = self._client.open(prepare, cancel or threading.Event())
+            else:
+                chunks = self._rejoiner.stream(path, body, headers, cancel, self._hear)
+            next(chunks)
+        except ReasonixError as error:
+            if needs and lacks_route(error):
+                raise self._too_old(" and ".join(needs)) from None
+            self._spare_asking(error.usage)
+            raise
         return chunks  # type: ignore[no-any-return]
 
     def models(self) -> list[str]:
@@ -107,3 +120,128 @@ class RemoteProvider(Provider):
 
     def close(self) -> None:
         self._client.close()
+        if self._rejoiner is not None:
+            self._rejoiner.close()
+
+    def _count_tokens(self, request: Request, cancel: threading.Event) -> int | None:
+        try:
+            count: int = self._ask(protocol.COUNT, self._body(request), int, cancel)[0]
+        except ReasonixError as error:
+            if lacks_route(error):
+                return None
+            raise
+        return count
+
+    def _embed(
+        self, texts: list[str], dimensions: int | None, purpose: str | None, cancel: threading.Event
+    ) -> Embeddings:
+        asked = {"model": self._model, "dimensions": dimensions, "purpose": purpose}
+        vectors: list[list[float]] = []
+        usage = Usage()
+        try:
+            for some in _batches(texts):
+                body = dumps({**asked, "texts": some}).encode()
+                made, answer = self._ask(protocol.EMBED, body, Embeddings, cancel)
+                usage += made.usage
+                vectors += self._vectors(answer)
+        except ReasonixError as error:
+            if lacks_route(error):
+                raise self._too_old("embeddings") from None
+            if usage != Usage():
+                error.usage = usage + (error.usage or Usage())
+            self._spare_asking(error.usage)
+            raise
+        return Embeddings(vectors, usage, made.model)
+
+    def _learn(self, cancel: threading.Event) -> None:
+        if self._told is not None or None not in self._given.values():
+            return
+        path = f"/models/{quote(self._model, safe='')}"
+        try:
+            answer = fetch(self._client, self._endpoint, path, cancel=without_terms(cancel)).value
+        except ReasonixError as error:
+            if not lacks_route(error):
+                raise own_error(error) from None
+            answer = None
+        self._hear(answer.get("reasonix") if isinstance(answer, dict) else None)
+
+    def _fact(self, name: str) -> Any:
+        if self._given[name] is not None:
+            return self._given[name]
+        if self._told is None and not 0 <= time.time() - self._asked_in_vain < ASKING:
+            try:
+                self._learn(LinkedEvent(threading.Event(), ASKING))
+            except ReasonixError as error:
+                observe.log.info("%s: its price is unknown (%s)", self.name, observe.summary(error))
+                self._asked_in_vain = time.time()
+        return (self._told or {}).get(name)
+
+    def _spare_asking(self, usage: Usage | None) -> None:
+        """Our `price` is about to be read for this usage, and a cancelled caller must not wait."""
+        if usage is not None:
+            self._asked_in_vain = time.time()
+
+    def _hear(self, facts: object) -> None:
+        """Note what the broker says of the model. The first release says nothing."""
+        told: Any = None
+        with contextlib.suppress(ProtocolError):
+            told = loads(facts) if isinstance(facts, str) else None
+        pairs = told.items() if isinstance(told, dict) else ()
+        kinds = {"price": Price, "context_window": int}
+        self._told = {name: fact for name, fact in pairs if type(fact) is kinds.get(name)}
+
+    def _body(self, request: Request) -> bytes:
+        asked: dict[str, Any] = {"model": self._model, "request": request}
+        if needs := protocol.needs(request):
+            asked["needs"] = needs
+        return dumps(asked).encode()
+
+    def _ask(
+        self, path: str, body: bytes, kind: type, cancel: threading.Event
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return the answer's result, and the whole answer. Raise a result that is an error."""
+        try:
+            answer = fetch(
+                self._client,
+                self._endpoint,
+                path,
+                body,
+                cancel=cancel,
+                headers=observe.headers(),
+                limit=MAX_VECTORS_BODY,
+            ).value
+        except ReasonixError as error:
+            raise own_error(error) from error.__cause__
+        text = answer.get("result") if isinstance(answer, dict) else None
+        result = loads(text) if isinstance(text, str) else None
+        if isinstance(result, (kind, ReasonixError)):
+            self._hear(answer.get("reasonix"))
+        if isinstance(result, ReasonixError):
+            raise result
+        if not isinstance(result, kind):
+            raise ProtocolError(f"{self.name} did not send a broker's answer. Check the base URL.")
+        return result, answer
+
+    def _vectors(self, answer: dict[str, Any]) -> list[list[float]]:
+        try:
+            return [protocol.unpack(text) for text in answer["vectors"]]
+        except (KeyError, TypeError, ValueError):
+            raise ProtocolError(f"{self.name} sent vectors that cannot be read") from None
+
+    def _too_old(self, feature: str) -> ConfigError:
+        return ConfigError(
+            f"the broker behind {self.name} is too old for {feature}. "
+            "Its operator must upgrade reasonix."
+        )
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and (len(batch) == MAX_TEXTS or size + len(text) > MAX_CHARACTERS):
+            yield batch
+            batch, size = [], 0
+        batch.append(text)
+        size += len(text)
+    yield batch

@@ -4,6 +4,7 @@ import pytest
 
 import reasonix
 from reasonix.broker import Broker
+from reasonix.broker.limits import Limits
 
 TOKEN = "master-token-0123456789"
 
@@ -13,9 +14,10 @@ def start(server):
     """Starts brokers that offer the scripted server as the model "m"."""
     with contextlib.ExitStack() as stack:
 
-        def make(provider=None, **options):
+        def make(provider=None, limits=None, **options):
+            limited = type("Broker", (Broker,), {"_limits": limits or Limits()})
             models = {"m": provider or server.connect(), "other": server.connect()}
-            return stack.enter_context(Broker(models, **{"token": TOKEN, **options}))
+            return stack.enter_context(limited(models, **{"token": TOKEN, **options}))
 
         yield make
 

@@ -7,23 +7,33 @@ import http.client
 import http.server
 import io
 import json
+import re
 import socket
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from .. import limits
-from ..link import send
-from ..refusal import Refusal
+from ..limits import MIB, Limits
+from .error import HTTPError, invalid
+from .events import EventStream, send
+
+_CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,12})[ \t]*(?:;[^\r\n]*)?\r\n").fullmatch
+_MAX_CHUNK_LINE = 1024
+_EVENTS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-store",
+    "X-Accel-Buffering": "no",
+}
 
 
 class _Intake(io.RawIOBase):
     """Reads a socket against a deadline. With a timeout for each read, a trickle never ends."""
 
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, min_rate: int) -> None:
         self._socket = sock
-        self.expect(limits.MAX_HEAD, limits.READ_TIMEOUT)
+        self._min_rate = min_rate
+        self.expect(0, 0)
 
     def expect(self, size: int, seconds: float) -> None:
         self._room = size
@@ -34,128 +44,200 @@ class _Intake(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._room <= 0:
-            raise Refusal(431, "head_too_large", f"the head is over {limits.MAX_HEAD} bytes")
+            raise HTTPError(431, "head_too_large", "the head or the chunks' framing is too large")
         try:
             self._socket.settimeout(max(0.001, self._deadline - time.monotonic()))
             count = self._socket.recv_into(buffer)
         except socket.timeout:
             count = -1
-        self._deadline += count / limits.MIN_RATE
+        self._deadline += count / self._min_rate
         if count < 0 or time.monotonic() > self._deadline:
-            raise Refusal(408, "request_timeout", "the request arrives too slowly")
+            raise HTTPError(408, "request_timeout", "the request arrives too slowly")
         self._room -= count
         return count
 
 
 class Connection(http.server.BaseHTTPRequestHandler):
-    """Reads requests and writes JSON. A subclass implements `serve` and `finished`."""
+    """Reads requests and writes answers. A subclass implements `serve` and `finished`."""
 
     protocol_version = "HTTP/1.1"
     default_request_version = "HTTP/1.0"
     rfile: io.BufferedReader
-    status: int | None
+
+    def __init__(self, sock: socket.socket, address: Any, server: Any, limits: Limits) -> None:
+        self.limits = limits
+        super().__init__(sock, address, server)  # This serves the whole connection.
 
     def serve(self) -> None:
-        """Answer the request whose head has been read, or raise `Refusal`."""
+        """Answer the request whose head has been read, or raise `HTTPError`."""
         raise NotImplementedError
 
     def finished(self, status: int | None) -> None:
         """Note the end of a request, answered or not."""
         raise NotImplementedError
 
+    # What http.server calls.
+
     def setup(self) -> None:
         self.connection = self.request
         self.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._intake = _Intake(self.connection)
+        self._intake = _Intake(self.connection, self.limits.min_rate)
         self.rfile = io.BufferedReader(self._intake)
         self._unread = False
 
     def handle(self) -> None:
         with contextlib.suppress(OSError):
+            patience = self.limits.read_timeout
             if isinstance(self.connection, ssl.SSLSocket):
-                self.connection.settimeout(limits.READ_TIMEOUT)
+                self.connection.settimeout(patience)
                 self.connection.do_handshake()
-            patience = limits.READ_TIMEOUT
             while self._has_request(patience):
                 self._handle_request()
                 if self.close_connection:
                     break
-                patience = limits.KEEP_ALIVE
+                patience = self.limits.keep_alive
 
     def finish(self) -> None:
-        """Closing a socket with unread bytes resets it, and the client may lose our last words."""
         if self._unread:
-            deadline = time.monotonic() + limits.LINGER
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self.connection, socket.SHUT_WR)
-                while (left := deadline - time.monotonic()) > 0:
-                    self.connection.settimeout(left)
-                    if not self.connection.recv(2**16):
-                        break
+            linger(self.connection, self.limits.linger)
 
     def handle_expect_100(self) -> bool:
         return True  # read_body answers, once the token has passed.
 
     def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        raise Refusal(code if code < 500 else 400, "invalid_request", "this is not valid HTTP")
+        raise HTTPError(code if code < 500 else 400, "invalid_request", "this is not valid HTTP")
 
-    def body_size(self) -> int:
-        sizes = self.headers.get_all("Content-Length", [])
-        if "Transfer-Encoding" in self.headers or len(sizes) != 1:
-            raise Refusal(411, "length_required", "send the body with one Content-Length")
-        size = sizes[0].strip()
-        if not (size.isascii() and size.isdigit()):
-            raise Refusal(400, "invalid_request", "Content-Length is not a number")
-        if len(size) > 12 or int(size) > limits.MAX_BODY:
-            raise Refusal(413, "body_too_large", f"the body is over {limits.MAX_BODY >> 20} MiB")
-        return int(size)
+    # What `serve` calls.
 
-    def read_body(self, size: int) -> bytes:
+    def read_body(self, make_room: Callable[[int], None]) -> bytes:
+        """Return the body. `make_room` is told of its bytes before they are read, and may raise."""
+        size = self._declared_size()
+        make_room(size or 0)
         if self.headers.get("Expect", "").lower() == "100-continue":
-            send(self.connection, b"HTTP/1.1 100 Continue\r\n\r\n")
-        self._intake.expect(size + 1, limits.READ_TIMEOUT)
-        body = self.rfile.read(size)
-        if len(body) < size:
-            raise Refusal(400, "invalid_request", "the body is shorter than its Content-Length")
+            send(self.connection, b"HTTP/1.1 100 Continue\r\n\r\n", self.limits.linger)
+        self._intake.expect(2 * self.limits.body, self.limits.read_timeout)
+        body = self._read_chunks(make_room) if size is None else self._read_exactly(size)
         self._unread = False
-        self.connection.settimeout(limits.WRITE_TIMEOUT)
         return body
 
-    def send_json(self, status: int, value: Any, headers: Mapping[str, str] | None = None) -> None:
-        self.status = status
+    def send_json(self, status: int, value: Any) -> None:
+        self.send_body(status, json.dumps(value).encode() + b"\n", "application/json")
+
+    def send_body(self, status: int, body: bytes, content_type: str) -> None:
+        self._status = status
         self.close_connection = self.close_connection or self._unread
-        self.connection.settimeout(limits.LINGER if self._unread else limits.WRITE_TIMEOUT)
-        body = b"" if self.command == "HEAD" else json.dumps(value).encode() + b"\n"
-        send(self.connection, json_response(status, body, headers or {}, self.close_connection))
+        headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
+        head = response_head(status, headers | self.response_headers, self.close_connection)
+        timeout = self.limits.linger if self._unread else self.limits.write_timeout
+        send(self.connection, head if self.command == "HEAD" else head + body, timeout)
+
+    def events(self, on_lost: Callable[[], None]) -> EventStream:
+        """Return the answer as an event stream. Until that has begun, another can be sent."""
+        chunked = self.request_version == "HTTP/1.1"
+        self.close_connection = self.close_connection or self._unread or not chunked
+        headers = _EVENTS | self.response_headers
+        if chunked:
+            headers["Transfer-Encoding"] = "chunked"
+        self._events = EventStream(
+            self.connection,
+            response_head(200, headers, self.close_connection),
+            chunked=chunked,
+            timeout=self.limits.write_timeout,
+            on_lost=on_lost,
+        )
+        return self._events
+
+    def error_body(self, error: HTTPError) -> dict[str, Any]:
+        return error.body
 
     def _has_request(self, patience: float) -> bool:
-        self._intake.expect(limits.MAX_HEAD, patience)
+        self._intake.expect(self.limits.head, patience)
         try:
             return bool(self.rfile.peek(1))
-        except Refusal:
+        except HTTPError:
             return False
 
     def _handle_request(self) -> None:
-        self.status = None
-        self.command, self.path, self.close_connection, self._unread = "", "", True, True
         self.started = time.monotonic()
-        self._intake.expect(limits.MAX_HEAD, limits.READ_TIMEOUT)
+        self.response_headers: dict[str, str] = {}
+        self._status: int | None = None
+        self._events: EventStream | None = None
+        self.command, self.path, self.close_connection, self._unread = "", "", True, True
+        self._intake.expect(self.limits.head, self.limits.read_timeout)
         try:
             self.raw_requestline = self.rfile.readline()
             if self.parse_request():
                 length = self.headers.get_all("Content-Length", ["0"])
                 self._unread = length != ["0"] or "Transfer-Encoding" in self.headers
                 self.serve()
-        except Refusal as refusal:
+        except HTTPError as error:
             # Only a client with a token may hold a connection.
-            self.close_connection = self.close_connection or refusal.status in (401, 503)
-            self.send_json(refusal.status, refusal.body, refusal.headers)
+            self.close_connection = self.close_connection or error.status in (401, 503)
+            self.response_headers |= error.headers
+            self.send_json(error.status, self.error_body(error))
         finally:
-            self.finished(self.status)
+            if self._events is not None:
+                self.close_connection = self.close_connection or self._events.lost
+                self._status = 200 if self._events.begun else self._status
+            self.finished(self._status)
+
+    def _declared_size(self) -> int | None:
+        """Return the body's size, or None if it comes in chunks."""
+        sizes = self.headers.get_all("Content-Length", [])
+        codings = self.headers.get_all("Transfer-Encoding", [])
+        if not sizes and [coding.strip().lower() for coding in codings] == ["chunked"]:
+            return None
+        if codings or len(sizes) != 1:  # A proxy might read such a body otherwise than we do.
+            raise HTTPError(411, "length_required", "send one Content-Length, or chunks")
+        size = sizes[0].strip()
+        if not (size.isascii() and size.isdigit()):
+            raise invalid("Content-Length is not a number")
+        if len(size) > 12 or int(size) > self.limits.body:
+            raise self._too_large()
+        return int(size)
+
+    def _read_exactly(self, size: int) -> bytes:
+        data = self.rfile.read(size)
+        if len(data) < size:
+            raise invalid("the body is shorter than it says")
+        return data
+
+    def _read_chunks(self, make_room: Callable[[int], None]) -> bytes:
+        body = io.BytesIO()
+        while line := _CHUNK_SIZE(self.rfile.readline(_MAX_CHUNK_LINE)):
+            size = int(line[1], 16)
+            if size == 0:
+                self._intake.expect(self.limits.head, self.limits.read_timeout)
+                while self.rfile.readline().strip():  # Trailers mean nothing to us.
+                    pass
+                return body.getvalue()
+            if body.tell() + size > self.limits.body:
+                raise self._too_large()
+            make_room(size)
+            body.write(self._read_exactly(size))
+            if self._read_exactly(2) != b"\r\n":
+                break
+        raise invalid("the body's chunked framing is broken")
+
+    def _too_large(self) -> HTTPError:
+        return HTTPError(413, "body_too_large", f"the body is over {self.limits.body // MIB} MiB")
 
 
-def json_response(status: int, body: bytes, headers: Mapping[str, str], close: bool) -> bytes:
-    phrase = http.client.responses.get(status, "Error")
-    lines = [f"HTTP/1.1 {status} {phrase}", "Content-Type: application/json"]
-    lines += [f"Content-Length: {len(body)}", *(f"{k}: {v}" for k, v in headers.items())]
-    return "\r\n".join([*lines, *["Connection: close"] * close, "", ""]).encode() + body
+def response_head(status: int, headers: Mapping[str, str], close: bool) -> bytes:
+    lines = [f"HTTP/1.1 {status} {http.client.responses.get(status, 'Error')}"]
+    # A value may quote a client, so it is kept to one line of ASCII.
+    lines += [f"{name}: {ascii(value)[1:-1]}" for name, value in headers.items()]
+    if close:
+        lines.append("Connection: close")
+    return "\r\n".join([*lines, "", ""]).encode()
+
+
+def linger(sock: socket.socket, seconds: float) -> None:
+    """Closing a socket with unread bytes resets it, and the client may lose our last words."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(sock, socket.SHUT_WR)
+        while (left := deadline - time.monotonic()) > 0:
+            sock.settimeout(left)
+            if not sock.recv(2**16):
+                break

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import errno
 import http.server
 import json
 import logging
@@ -14,68 +14,100 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from ...providers.provider import Provider
-from .. import limits
-from ..gate import Gate
-from ..handler import Handler
-from ..link import Keeper
-from ..refusal import Refusal
-from .connection import json_response
+from ..limits import Limits
+from .connection import linger, response_head
+from .error import busy
 
 log = logging.getLogger("reasonix.broker")
 
-#: Seconds that cancelled streams get to tell their clients and settle their charges.
-FAREWELL = 2.0
+#: Seconds that the accepting thread spends, at most, on each step of turning a client away.
+PATIENCE = 0.1
 
 
 class Listener(http.server.ThreadingHTTPServer):
+    """Calls ``handler(socket, address, listener)`` on a thread for each connection."""
+
     request_queue_size = 4096
     allow_reuse_address = sys.platform != "win32"  # There it would let another program take over.
 
-    models: Mapping[str, Provider]
-    allowed_extra: Collection[str]
-    gate: Gate
-    keeper: Keeper
-
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        tls: ssl.SSLContext | None,
+        limits: Limits,
+        handler: Callable[[Any, Any, Any], socketserver.BaseRequestHandler],
+    ) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._tls = tls
-        self._changed = threading.Condition()  # Guards the four below.
+        self._limits = limits
+        self._changed = threading.Condition()  # Guards _open.
         self._open: set[socket.socket] = set()
-        self._working = 0
-        self._bytes: collections.Counter[str] = collections.Counter()
-        self._closing = False
-        super().__init__((host, port), Handler)
+        # A descriptor to give up when there is no other, so that we can accept and say so.
+        self._spare: socket.socket | None = None
+        super().__init__((host, port), handler)
+
+    def start(self) -> None:
+        self.service_actions()
+        serve = self.serve_forever
+        threading.Thread(target=serve, args=(0.05,), name="reasonix-broker", daemon=True).start()
+
+    def stop_accepting(self) -> None:
+        self.shutdown()
+        self.server_close()
+        if self._spare is not None:
+            self._spare.close()
+
+    def drop_connections(self) -> None:
+        with self._changed:
+            for sock in self._open:
+                with contextlib.suppress(OSError):
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)
+            self._changed.wait_for(lambda: not self._open, self._limits.farewell)
+
+    # What socketserver calls.
 
     def server_bind(self) -> None:
         socketserver.TCPServer.server_bind(self)  # HTTPServer's own asks DNS for our name.
 
+    def service_actions(self) -> None:
+        if self._spare is None:
+            with contextlib.suppress(OSError):
+                self._spare = socket.socket(self.address_family)
+
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
-            sock, address = super().get_request()
-        except OSError:  # Out of descriptors: the listener stays readable, so do not spin.
-            time.sleep(0.05)
+            return self._accept()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            if self._spare is None:  # The listener stays readable, so do not spin.
+                time.sleep(0.05)
+                raise
+            self._spare.close()
+            self._spare = None
+            sock, address = self._accept()
+            with sock:
+                self._turn_away(sock, address, "descriptors")
             raise
-        if self._tls is not None:  # The handshake is left to the connection's own thread.
-            sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
-        return sock, address
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
         with self._changed:
-            if len(self._open) < limits.MAX_CONNECTIONS:
+            if len(self._open) < self._limits.connections:
                 self._open.add(request)
                 return True
-        log.warning("%s status=503 end=too-many-connections", client_address[0])
-        if self._tls is None:
-            busy = Refusal(503, "broker_busy", "the broker has too many connections", 1)
-            with contextlib.suppress(OSError):
-                request.setblocking(False)
-                request.send(json_response(503, json.dumps(busy.body).encode(), busy.headers, True))
-                request.recv(2**16)  # Unread bytes would turn our close into a reset.
+        self._turn_away(request, client_address, "connections")
         return False
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request(request, client_address)
+        except RuntimeError:
+            self._turn_away(request, client_address, "threads")
+            self.close_request(request)
 
     def close_request(self, request: Any) -> None:
         with self._changed:
@@ -87,40 +119,20 @@ class Listener(http.server.ThreadingHTTPServer):
         kind, _, trace = sys.exc_info()  # Not its message, which may hold a prompt.
         log.error("a request failed with %s\n%s", kind, "".join(traceback.format_tb(trace)))
 
-    @contextlib.contextmanager
-    def working(self, token: str, size: int) -> Iterator[None]:
-        """Count a request in progress, whose body has `size` bytes."""
-        with self._changed:
-            full = sum(self._bytes.values()) + size > limits.MAX_BODIES
-            if self._closing or full or self._bytes[token] + size > limits.MAX_TOKEN_BODIES:
-                why = "is shutting down" if self._closing else "holds too many large requests"
-                raise Refusal(503, "broker_busy", f"the broker {why}", 1)
-            self._working += 1
-            self._bytes[token] += size
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._working -= 1
-                self._bytes[token] -= size
-                self._changed.notify_all()
+    def _accept(self) -> tuple[socket.socket, Any]:
+        sock, address = self.socket.accept()
+        if self._tls is not None:  # The handshake is left to the connection's own thread.
+            sock = self._tls.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+        return sock, address
 
-    def drain(self, grace: float) -> None:
-        self._closing = True
-        self.shutdown()
-        self.server_close()
-        try:
-            self._wait_until_idle(grace)
-        finally:
-            self.keeper.close()
-            self._wait_until_idle(FAREWELL)
-            with self._changed:
-                for sock in self._open:
-                    with contextlib.suppress(OSError):
-                        socket.socket.shutdown(sock, socket.SHUT_RDWR)
-                self._changed.wait_for(lambda: not self._open, FAREWELL)
-            self.gate.close()
-
-    def _wait_until_idle(self, seconds: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._working, seconds)
+    def _turn_away(self, sock: socket.socket, address: Any, lacking: str) -> None:
+        log.warning("%s status=503 end=out-of-%s", address[0], lacking)
+        error = busy(f"is out of {lacking}")
+        body = json.dumps(error.body).encode()
+        headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
+        with contextlib.suppress(OSError):
+            sock.settimeout(PATIENCE)
+            if isinstance(sock, ssl.SSLSocket):
+                sock.do_handshake()
+            sock.sendall(response_head(error.status, headers | error.headers, True) + body)
+            linger(sock, PATIENCE)

@@ -60,6 +60,10 @@ class Route(abc.ABC):
     def fit(self, provider: Provider, allowed_extra: Collection[str]) -> None:  # noqa: B027
         """Refuse or leave out what the operator forbids, or `provider` cannot take."""
 
+    def failure(self, error: ReasonixError) -> dict[str, Any]:
+        """Raise the `HTTPError` for a failure before our head, or return a 200's JSON."""
+        raise http_error(error)
+
 
 class StreamRoute(Route):
     """Asks for a turn. With `streams` the client gets events, and else one `answer`.

@@ -8,18 +8,19 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from ...errors import ConfigError
 from ...formats import database
-from .. import limits
-from ..tokens import Token
-from .store import Charge, StoreDown, Verdict
+from ..limits import Limits
+from ..tokens import Token, changed_scope, read_token
+from .store import Charge, Cost, Lease, StoreDown, Verdict, limit_in_units, to_dollars, to_units
 
 FORMAT = database.Format(
     name="broker database",
     application_id=0x52784231,
-    version=1,
+    version=2,
     tables=[
         "CREATE TABLE tokens (digest TEXT PRIMARY KEY, name TEXT, scope TEXT,"
         " spent INTEGER DEFAULT 0, revoked INTEGER DEFAULT 0)",
@@ -30,16 +31,57 @@ FORMAT = database.Format(
         "CREATE TABLE usage (day TEXT, token TEXT, model TEXT, requests INTEGER,"
         " input_tokens INTEGER, output_tokens INTEGER, PRIMARY KEY (day, token, model))",
     ],
+    migrations=[
+        # Only new tables, so that a broker of version 1 that has the file open goes on working.
+        [
+            "CREATE TABLE costs (digest TEXT, day TEXT, model TEXT, token TEXT, requests INTEGER,"
+            " units INTEGER, PRIMARY KEY (digest, day, model)) WITHOUT ROWID",
+            "CREATE TABLE reservations (digest TEXT, lease TEXT, expires REAL, tokens INTEGER,"
+            " units INTEGER, PRIMARY KEY (digest, lease)) WITHOUT ROWID",
+        ]
+    ],
 )
 
 _TOKENS = "SELECT scope, digest, spent, revoked FROM tokens"
+_SPENDING = "SELECT total(units) FROM costs WHERE digest = ? AND day >= ?"
+
+
+class _Connection:
+    """A connection for one thread at a time. No use of it waits longer than BUSY_TIMEOUT in all."""
+
+    def __init__(self, path: str) -> None:
+        self._lock = threading.Lock()  # Guards the two below; it is held while SQLite works.
+        self._db = database.open(path, FORMAT)
+        self._shortened = False
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[sqlite3.Connection]:
+        started = time.monotonic()
+        if not self._lock.acquire(timeout=database.BUSY_TIMEOUT):
+            raise StoreDown("the store is busy")
+        try:
+            waited = time.monotonic() - started
+            if waited > 0.1 or self._shortened:
+                self._db.execute(f"PRAGMA busy_timeout = {_milliseconds_left(waited)}")
+                self._shortened = waited > 0.1
+            yield self._db
+        except database.ERRORS as error:
+            raise StoreDown(f"the store failed: {error}") from None
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
 
 
 class SQLiteStore:
-    def __init__(self, path: str) -> None:
-        self._lock = threading.Lock()  # Guards _db; it is held while SQLite works.
+    def __init__(self, path: str, limits: Limits) -> None:
+        self._limits = limits
         try:
-            self._db = database.open(path, FORMAT)
+            self._writer = _Connection(path)
+            # Its own, so that looking a token up does not queue behind a write that is stuck.
+            self._reader = _Connection(path)
         except database.ERRORS as error:
             why = getattr(error, "strerror", error)
             raise ConfigError(f"cannot open the store {path}: {why}") from None
@@ -47,9 +89,17 @@ class SQLiteStore:
     def add(self, token: Token) -> bool:
         row = (token.digest, token.name, json.dumps(token.scope()))
         with self._writing() as db:
-            return bool(
-                db.execute("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, 0, 0)", row).rowcount
-            )
+            insert = "INSERT OR IGNORE INTO tokens (digest, name, scope) VALUES (?, ?, ?)"
+            return bool(db.execute(insert, row).rowcount)
+
+    def change(self, name: str, changes: Mapping[str, Any]) -> bool:
+        with self._writing() as db:
+            live = "WHERE name = ? AND NOT revoked"
+            row = db.execute(f"SELECT scope FROM tokens {live}", [name]).fetchone()
+            if row is not None:
+                scope = changed_scope(row[0], changes)
+                db.execute(f"UPDATE tokens SET scope = ? {live}", [scope, name])
+            return row is not None
 
     def revoke(self, name: str) -> bool:
         with self._writing() as db:
@@ -62,85 +112,135 @@ class SQLiteStore:
     def tokens(self) -> list[Token]:
         return [_token(row) for row in self._rows(_TOKENS)]
 
-    def admit(self, token: Token, lease: str) -> Verdict:
-        # Each statement gives up the GIL while others wait for our lock, so we run few.
-        if (token.budget, token.per_minute, token.streams) == (None, None, None):
+    def admit(self, lease: Lease) -> Verdict:
+        token = lease.token
+        if (token.budget, token.spend, token.per_minute, token.streams) == (None,) * 4:
             self._rows("SELECT 1 FROM tokens LIMIT 0")  # It must be up all the same.
             return Verdict()
         with self._writing() as db:
             now, mine = time.time(), [token.digest]
-            if token.budget is not None:
-                (spent,) = db.execute("SELECT spent FROM tokens WHERE digest = ?", mine).fetchone()
-                if spent >= token.budget:
-                    return Verdict("budget")
+            if (verdict := _check_budgets(db, lease, now)).limit:
+                return verdict
             if token.per_minute is not None:
-                start = now - limits.RATE_WINDOW
+                start = now - self._limits.rate_window
                 db.execute("DELETE FROM requests WHERE digest = ? AND at <= ?", [*mine, start])
                 recent = "SELECT count(*), min(at) FROM requests WHERE digest = ?"
                 count, oldest = db.execute(recent, mine).fetchone()
                 if count >= token.per_minute:
                     return Verdict("per_minute", oldest - start)
-            if token.streams is not None:
+            if lease.takes_slot:
                 db.execute("DELETE FROM slots WHERE expires <= ?", [now])
-                (count,) = db.execute(
-                    "SELECT count(*) FROM slots WHERE digest = ?", mine
-                ).fetchone()
-                if count >= token.streams:
+                taken = "SELECT count(*) FROM slots WHERE digest = ?"
+                if db.execute(taken, mine).fetchone()[0] >= token.streams:
                     return Verdict("streams", 1)
-                db.execute("INSERT INTO slots VALUES (?, ?, ?)", [lease, *mine, now + limits.LEASE])
             if token.per_minute is not None:
-                db.execute("INSERT INTO requests VALUES (?, ?)", [*mine, now])
+                db.execute("INSERT INTO requests (digest, at) VALUES (?, ?)", [*mine, now])
+            self._grant(db, lease)
         return Verdict()
 
-    def renew(self, leases: Mapping[str, Token]) -> None:
+    def renew(self, leases: Mapping[str, Lease]) -> None:
         with self._writing() as db:
-            rows = [(time.time() + limits.LEASE, lease) for lease in leases]
-            db.executemany("UPDATE slots SET expires = ? WHERE lease = ?", rows)
+            # Read only now: a lease that leaves `leases` later is also settled later.
+            for lease in list(leases.values()):
+                self._grant(db, lease)
 
-    def settle(self, token: Token, lease: str, charge: Charge) -> None:
-        cost = charge.input_tokens + charge.output_tokens
+    def settle(self, lease: Lease, charge: Charge, cost: Decimal | None) -> None:
+        digest, tokens = lease.token.digest, charge.input_tokens + charge.output_tokens
         with self._writing() as db:
-            if token.streams is not None:
-                db.execute("DELETE FROM slots WHERE lease = ?", [lease])
-            db.execute("UPDATE tokens SET spent = spent + ? WHERE digest = ?", [cost, token.digest])
+            if lease.takes_slot:
+                db.execute("DELETE FROM slots WHERE lease = ?", [lease.id])
+            if lease.reserves:
+                release = "DELETE FROM reservations WHERE digest = ? AND lease = ?"
+                db.execute(release, [digest, lease.id])
+            db.execute("UPDATE tokens SET spent = spent + ? WHERE digest = ?", [tokens, digest])
             added = db.execute(
                 "UPDATE usage SET requests = requests + ?, input_tokens = input_tokens + ?,"
                 " output_tokens = output_tokens + ? WHERE day = ? AND token = ? AND model = ?",
                 charge[3:] + charge[:3],
             )
             if not added.rowcount:
-                db.execute("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?)", charge)
+                columns = ", ".join(Charge._fields)
+                db.execute(f"INSERT INTO usage ({columns}) VALUES (?, ?, ?, ?, ?, ?)", charge)
+            if cost is not None:
+                _add_cost(db, digest, charge, to_units(cost))
 
     def usage(self) -> list[Charge]:
-        return [Charge(*row) for row in self._rows("SELECT * FROM usage")]
+        return [Charge(*row) for row in self._rows(f"SELECT {','.join(Charge._fields)} FROM usage")]
+
+    def costs(self) -> dict[tuple[str, str, str], Cost]:
+        rows = self._rows(
+            "SELECT day, token, model, sum(units), sum(requests) FROM costs GROUP BY 1, 2, 3"
+        )
+        return {row[:3]: Cost(to_dollars(row[3]), row[4]) for row in rows}
+
+    def spending(self, token: Token) -> Decimal:
+        return to_dollars(self._rows(_SPENDING, token.digest, token.period)[0][0])
 
     def close(self) -> None:
-        with self._lock:
-            self._db.close()
+        self._reader.close()
+        self._writer.close()
+
+    def _grant(self, db: sqlite3.Connection, lease: Lease) -> None:
+        row = [lease.id, lease.token.digest, time.time() + self._limits.lease]
+        if lease.takes_slot:
+            db.execute("REPLACE INTO slots (lease, digest, expires) VALUES (?, ?, ?)", row)
+        if lease.reserves:
+            db.execute(
+                "REPLACE INTO reservations (lease, digest, expires, tokens, units)"
+                " VALUES (?, ?, ?, ?, ?)",
+                [*row, lease.tokens, to_units(lease.cost)],
+            )
 
     def _rows(self, query: str, *values: object) -> list[Any]:
-        with self._using() as db:
+        with self._reader.using() as db:
             return db.execute(query, values).fetchall()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._using() as db, db:
+        with self._writer.using() as db, db:
             db.execute("BEGIN IMMEDIATE")
             yield db
 
-    @contextlib.contextmanager
-    def _using(self) -> Iterator[sqlite3.Connection]:
-        # With a timeout, so that requests do not queue up behind a database that is stuck.
-        if not self._lock.acquire(timeout=database.BUSY_TIMEOUT):
-            raise StoreDown("the store is busy")
-        try:
-            yield self._db
-        except database.ERRORS as error:
-            raise StoreDown(f"the store failed: {error}") from None
-        finally:
-            self._lock.release()
+
+def _check_budgets(db: sqlite3.Connection, lease: Lease, now: float) -> Verdict:
+    token, mine = lease.token, [lease.token.digest]
+    tokens_left = units_left = float("inf")
+    if token.budget is not None:
+        spent = db.execute("SELECT total(spent) FROM tokens WHERE digest = ?", mine).fetchone()
+        if (tokens_left := token.budget - spent[0]) <= 0:
+            return Verdict("budget")
+    if token.spend is not None:
+        spent = db.execute(_SPENDING, [*mine, token.period]).fetchone()
+        if (units_left := limit_in_units(token.spend) - spent[0]) <= 0:
+            return Verdict("spend")
+    if lease.reserves:
+        db.execute("DELETE FROM reservations WHERE digest = ? AND expires <= ?", [*mine, now])
+        reserved = "SELECT total(tokens), total(units) FROM reservations WHERE digest = ?"
+        tokens, units = db.execute(reserved, mine).fetchone()
+        if tokens >= tokens_left or units >= units_left:
+            return Verdict("reserved", 1)
+    return Verdict()
+
+
+def _add_cost(db: sqlite3.Connection, digest: str, charge: Charge, units: int) -> None:
+    row = [charge.requests, units, digest, charge.day, charge.model]
+    added = db.execute(
+        "UPDATE costs SET requests = requests + ?, units = units + ?"
+        " WHERE digest = ? AND day = ? AND model = ?",
+        row,
+    )
+    if not added.rowcount:
+        db.execute(
+            "INSERT INTO costs (requests, units, digest, day, model, token)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
+            [*row, charge.token],
+        )
+
+
+def _milliseconds_left(waited: float) -> int:
+    return max(1, int((database.BUSY_TIMEOUT - waited) * 1000))
 
 
 def _token(row: Any) -> Token:
     scope, digest, spent, revoked = row
-    return Token(**json.loads(scope), digest=digest, spent=spent, revoked=bool(revoked))
+    return read_token(scope, digest, spent, bool(revoked))

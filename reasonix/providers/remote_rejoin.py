@@ -1,0 +1,383 @@
+"""``reconnect``: one stream from a broker, over as many connections as it takes.
+
+The transport hands us bare bytes, and the frames are cut and read here, on the caller's thread. So
+the count of bytes that have arrived is exact, and a frame can span any number of connections.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping
+
+import attrs
+
+from ..chunks import Chunk
+from ..errors import (
+    APIError,
+    CancelledError,
+    ConnectError,
+    ProtocolError,
+    ReasonixError,
+    StreamInterruptedError,
+    is_transient,
+)
+from ..observe import event, log, summary
+from ..transport.call import Call, Head
+from ..transport.client import Client
+from ..transport.framing import Event, NotAnAnswer, sse
+from ..transport.retry import cancelled, out_of_time
+from ..transport.terms import Pace, Terms, terms_of
+from ..transport.watcher import watcher
+from ..wires.error_reader import ErrorReader
+from . import remote_protocol as protocol
+from .documents import fetch
+from .endpoint import Endpoint
+from .reading import Reading
+from .remote_frames import Frames, lacks_route, own_error
+
+#: A link counts as dead after a third of `reconnect` in silence, within these seconds.
+MIN_SILENCE, MAX_SILENCE = 1.0, 15.0
+#: Seconds between rejoins that bring nothing. They double from the first to the second.
+FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
+#: For how many seconds we try to get a stop through.
+STOPPING = 3.0
+
+
+class Rejoiner:
+    def __init__(self, client: Client, endpoint: Endpoint, seconds: float) -> None:
+        self.endpoint = endpoint
+        self.seconds = seconds
+        self.timeouts = client.timeouts
+        silence = min(max(seconds / 3, MIN_SILENCE), MAX_SILENCE, client.timeouts.idle or math.inf)
+        self.heartbeat = f"{silence / 4:.3f}"
+        # The total and the stall span connections, so the stream keeps those clocks itself.
+        self.client = copy.copy(client)
+        self.client.timeouts = attrs.evolve(client.timeouts, idle=silence, total=None, stall=None)
+
+    def stream(
+        self,
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        cancel: threading.Event,
+        on_open: Callable[[str], None],
+    ) -> Generator[Chunk | None, None, None]:
+        """Yield None at the ``open`` frame, and then the chunks."""
+        return _Stream(self, path, body, headers, cancel, on_open).chunks()
+
+    def close(self) -> None:
+        self.client.close()
+
+
+class _Bare:
+    """A framing that cuts nothing."""
+
+    def __init__(self, max_event: int) -> None:
+        pass
+
+    def feed(self, data: bytes) -> list[Event]:
+        return [("bytes", data.decode("latin-1"))]
+
+    def close(self) -> list[Event]:
+        return []
+
+
+class _Bytes(Reading):
+    """Reads one connection's answer, and understands none of it."""
+
+    def __init__(self, errors: ErrorReader) -> None:
+        self._errors = errors
+        self._out: list[bytes] = []
+        self.whole = self.ended = False
+        #: The seconds of the hold, and the bytes that this connection carries. None: no hold.
+        self.held: tuple[float, int] | None = None
+        self.head_cut = False
+
+    def refusal(self, head: Head, body: bytes) -> ReasonixError:
+        return own_error(super().refusal(head, body))
+
+    def begin(self, head: Head) -> None:
+        with contextlib.suppress(ValueError):
+            seconds, size = head.headers.get(protocol.HELD, "").split()
+            self.held = float(seconds), int(size)
+        # http.client takes a head that was cut between two lines for a whole one.
+        self.head_cut = not any(map(head.headers.get, ("Transfer-Encoding", "Content-Length")))
+
+    def feed(self, events: list[Event]) -> None:
+        self._out += [data.encode("latin-1") for _, data in events]
+
+    def feed_rest(self, events: list[Event], clean: bool) -> None:
+        self.whole = clean
+
+    def take(self) -> list[bytes]:
+        out, self._out = self._out, []
+        return out
+
+
+class _Clock(threading.Event):
+    """Is set when `cancel` is, and from the earliest of its times on."""
+
+    def __init__(self, cancel: threading.Event, pace: Pace, seconds: float | None) -> None:
+        super().__init__()
+        self.terms = Terms(pace=pace)
+        self.total = time.monotonic() + (seconds or math.inf)
+        self.stall = self.rejoin = math.inf
+        self._cancel = cancel
+
+    def is_set(self) -> bool:
+        return self._cancel.is_set() or self._left() <= 0
+
+    def wait(self, timeout: float | None = None) -> bool:
+        seconds = min(self._left(), threading.TIMEOUT_MAX if timeout is None else timeout)
+        self._cancel.wait(max(0, seconds))
+        return self.is_set()
+
+    def _left(self) -> float:
+        return min(self.total, self.stall, self.rejoin) - time.monotonic()
+
+
+class _Stream:
+    def __init__(
+        self,
+        rejoiner: Rejoiner,
+        path: str,
+        body: bytes,
+        headers: Mapping[str, str],
+        cancel: threading.Event,
+        on_open: Callable[[str], None],
+    ) -> None:
+        self._rejoiner = rejoiner
+        self._name = rejoiner.endpoint.name
+        self._path, self._body = path, body
+        self._headers = {
+            **headers,
+            protocol.STREAM_ID: secrets.token_hex(16),
+            protocol.RECONNECT: f"{rejoiner.seconds:g}",
+            protocol.HEARTBEAT: rejoiner.heartbeat,
+        }
+        self._cancel = cancel
+        self._pace = terms_of(cancel).pace
+        self._clock = _Clock(cancel, self, rejoiner.timeouts.total)
+        self._parser = sse.Parser(Frames.max_event)
+        self._frames = Frames(ErrorReader(self._name, "", str), on_open)
+        self._seconds = rejoiner.seconds
+        self._position = 0
+        self._has_head = False
+        #: Whether the broker holds the stream; None until it has said.
+        self._held: bool | None = None
+        #: Why the link last failed, once the broker may have our request.
+        self._drop: ReasonixError | None = None
+        self._abandoned = False
+        self._stopping = threading.Lock()  # Taken by whoever ends the stream, and never released.
+
+    def chunks(self) -> Generator[Chunk | None, None, None]:
+        pid, running = os.getpid(), True
+        with contextlib.suppress(RuntimeError):  # Then the request fails too, and says why.
+            watcher().add(self._check)
+        try:
+            yield from self._read()
+        except GeneratorExit:
+            raise  # This may be a finalizer, which leaves the stop to the watcher.
+        except BaseException as error:
+            refused = isinstance(error, ReasonixError) and not isinstance(error, CancelledError)
+            running = not refused or self._has_head or self._drop is not None
+            if pid == os.getpid():
+                self._end(running)  # At once: the program may be about to exit.
+            raise
+        finally:
+            self._abandoned = True
+
+    # As the `Pace` of its own requests, it leaves to the caller's Retry only a broker's refusal.
+
+    def failed(self, error: ReasonixError, seconds: float | None) -> bool:
+        if self._held is not False and (self._drop or isinstance(error, ConnectError)):
+            self._drop = self._drop or error
+            return False
+        return self._pace is None or self._pace.failed(error, seconds)
+
+    def wait(self, cancel: threading.Event) -> None:
+        if self._pace is not None:
+            self._pace.wait(cancel)
+
+    def _read(self) -> Generator[Chunk | None, None, None]:
+        self._await_output()
+        pause = 0.0
+        try:
+            link = self._begin()
+            while True:
+                before = self._position
+                yield from self._read_link(*link)
+                if self._frames.whole:
+                    return
+                assert self._drop is not None
+                if self._held is False:
+                    raise self._drop
+                pause = 0 if self._position > before else _longer(pause)
+                link = self._rejoin(pause)
+        except CancelledError:
+            if self._frames.failed:
+                raise
+            raise self._why_stopped() from None
+
+    def _begin(self) -> tuple[Generator[bytes, None, None], _Bytes]:
+        try:
+            return self._connect(self._path, self._body)
+        except ConnectError:
+            if self._drop is None:  # It never left: the address is wrong, or nobody listens.
+                raise
+        return self._rejoin(0)
+
+    def _connect(
+        self, path: str, body: bytes | None
+    ) -> tuple[Generator[bytes, None, None], _Bytes]:
+        headers = {**self._headers, protocol.POSITION: str(self._position)}
+        readings = []
+
+        def prepare() -> tuple[Call, _Bytes]:
+            call, errors = self._rejoiner.endpoint.call(
+                path, body, headers, cancel=self._clock, framing=_Bare
+            )
+            readings.append(_Bytes(errors))
+            return call, readings[-1]
+
+        return self._rejoiner.client.open(prepare, self._clock), readings[-1]
+
+    def _rejoin(self, pause: float) -> tuple[Generator[bytes, None, None], _Bytes]:
+        if not self._has_head or self._clock.rejoin == math.inf:
+            self._clock.rejoin = min(self._clock.rejoin, time.monotonic() + self._seconds)
+        resend = False
+        while not self._clock.wait(pause):
+            pause = _longer(pause)
+            try:
+                if resend:
+                    return self._connect(self._path, self._body)
+                return self._connect(protocol.REJOIN, None)
+            except ConnectError:
+                resend = False
+            except CancelledError:
+                break
+            except ReasonixError as error:
+                unknown = isinstance(error, APIError) and error.code == "unknown_stream"
+                if resend or is_transient(error):
+                    if not is_transient(error):
+                        raise
+                elif self._has_head:
+                    break
+                elif unknown and self._held is not False:
+                    resend = True  # Should the first arrive after all, the broker joins the two.
+                elif lacks_route(error) and self._rejoiner.client.retry.attempts > 1:
+                    self._held, self._clock.rejoin = False, math.inf
+                    return self._connect(self._path, self._body)
+                else:
+                    break
+        raise self._why_stopped()
+
+    def _read_link(
+        self, pieces: Generator[bytes, None, None], reading: _Bytes
+    ) -> Generator[Chunk | None, None, None]:
+        """Read until the turn is whole, or this connection has no more. Then `_drop` says why."""
+        room = math.inf
+        if reading.held is not None:
+            self._seconds, room = min(self._seconds, reading.held[0]), reading.held[1]
+        if reading.held is not None or not reading.head_cut:
+            self._held, self._has_head = reading.held is not None, True
+            self._clock.rejoin = math.inf
+        said = f"{self._name} closed the stream before the answer was whole."
+        self._drop = StreamInterruptedError(said, reason="eof")
+        with contextlib.closing(pieces):
+            while room > 0 and not self._frames.whole:
+                try:
+                    piece = next(pieces, None)
+                except StreamInterruptedError as error:
+                    log.info("%s: the link dropped (%s)", self._name, summary(error))
+                    event("rejoin", error=error)
+                    self._drop, piece = error, None
+                if piece is None:
+                    return
+                self._held, self._has_head = reading.held is not None, True
+                self._clock.rejoin = math.inf
+                self._position += len(piece)
+                room -= len(piece)
+                yield from self._decode(piece)
+
+    def _decode(self, piece: bytes) -> Generator[Chunk | None, None, None]:
+        failure = None
+        try:
+            self._frames.feed(self._parser.feed(piece))
+        except NotAnAnswer as error:
+            failure = ProtocolError(f"{self._name} did not send a model's answer: {error}")
+        except ReasonixError as error:
+            failure = error
+        if self._frames.whole:
+            self._frames.close()
+        if chunks := self._frames.take():
+            self._clock.stall = math.inf  # Waiting for the consumer does not count.
+            yield from chunks
+            self._await_output()
+        if failure is not None:
+            raise failure
+
+    def _await_output(self) -> None:
+        self._clock.stall = time.monotonic() + (self._rejoiner.timeouts.stall or math.inf)
+
+    def _why_stopped(self) -> ReasonixError:
+        now = time.monotonic()
+        if not self._cancel.is_set():
+            if now >= self._clock.total:
+                return out_of_time(self._name)
+            if now >= self._clock.stall:
+                said = f"{self._name} made no output for too long. Timeouts(stall=...) sets that."
+                return StreamInterruptedError(said, reason="idle")
+            if self._drop is not None:
+                return self._drop
+        return cancelled(self._name)
+
+    # Stopping. The broker takes a closed socket for a drop, so it must be told.
+
+    def _check(self, now: float) -> None:
+        try:
+            over = self._abandoned or self._cancel.is_set() or now >= self._clock.total
+        except Exception:  # noqa: BLE001  (An event in a dead manager process must not kill us.)
+            over = True
+        if over:
+            self._end(running=True)
+
+    def _end(self, running: bool) -> None:
+        watcher().remove(self._check)
+        ended = self._frames.whole or self._frames.failed or self._held is False
+        if self._stopping.acquire(blocking=False) and running and not ended:
+            # No daemon, so that a program that ends on a cancel still sends it.
+            thread = threading.Thread(target=self._send_stop, name="reasonix-stop", daemon=False)
+            with contextlib.suppress(RuntimeError):  # The generation then ends with its hold.
+                thread.start()
+
+    def _send_stop(self) -> None:
+        client, endpoint = self._rejoiner.client, self._rejoiner.endpoint
+        clock = _Clock(threading.Event(), _NoRetry(), STOPPING)
+        pause = 0.0
+        while not clock.wait(pause):
+            try:
+                fetch(client, endpoint, protocol.STOP, b"", cancel=clock, headers=self._headers)
+                return
+            except ReasonixError as error:
+                if isinstance(error, APIError) and not is_transient(error):
+                    return
+            pause = _longer(max(pause, 0.1))
+
+
+class _NoRetry:
+    def failed(self, error: ReasonixError, seconds: float | None) -> bool:
+        return False
+
+    def wait(self, cancel: threading.Event) -> None:
+        """Never called, since no retry is allowed."""
+
+
+def _longer(pause: float) -> float:
+    return min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)
