@@ -7,7 +7,6 @@ import collections
 import contextlib
 import itertools
 import json
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any, Optional, Union
@@ -21,7 +20,9 @@ from ..providers.provider import Provider
 from ..providers.texts import PURPOSES
 from ..results import Usage
 from . import options
-from .batch.table import Row, Table
+from .batch.cells import as_json
+from .batch.report import check_output
+from .batch.table import Row, Table, add_input_flags
 from .batch.template import EmptyRow, Template
 from .embed_journal import Journal
 from .terminal import dollars, note
@@ -34,7 +35,7 @@ Found = Optional[Union[list[float], ContextOverflowError]]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("input", help="a CSV, TSV, JSON Lines or plain text file")
+    add_input_flags(parser)
     parser.add_argument("-o", "--output", required=True, help="a .jsonl file")
     parser.add_argument(
         "--text", default="{text}", help="what to embed, with placeholders; default: %(default)s"
@@ -43,7 +44,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_server_flags(parser)
     parser.add_argument("--dimensions", metavar="N", type=int, help="shorter vectors")
     parser.add_argument("--purpose", choices=PURPOSES, help="for models that tell them apart")
-    parser.add_argument("--encoding", help="the input's, such as gbk or cp1251")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,8 +51,11 @@ def run(args: argparse.Namespace) -> int:
         check_count("--dimensions", args.dimensions)
     # A bare name is a column's.
     template = Template(args.text if "{" in args.text else f"{{{args.text}}}")
-    table, path = Table(args.input, template.names), f"{args.output}.journal"
-    _check_output(args.output, path, args.input)
+    if args.output == "-" or args.output.lower().endswith((".csv", ".tsv", ".xlsx", ".xls")):
+        raise ConfigError("the output is JSON Lines: name a .jsonl file")
+    table = Table(args.input, template.names, encoding=args.encoding, sheet=args.sheet)
+    path = f"{args.output}.journal"
+    check_output(args.output, path, args.input)
     counts: collections.Counter[str] = collections.Counter()
     with contextlib.ExitStack() as stack:
         provider = stack.enter_context(options.provider_from(args, args.model))
@@ -167,15 +170,5 @@ def _record(table: Table, row: Row, found: Found) -> dict[str, Any]:
         while name in ours or name in record:
             name = f"_{name}"
         if index in row:
-            record[name] = row[index]
+            record[name] = as_json(row[index])
     return record | ours
-
-
-def _check_output(output: str, journal: str, source: str) -> None:
-    if output == "-" or output.lower().endswith((".csv", ".tsv", ".xlsx", ".xls", ".ods")):
-        raise ConfigError("the output is JSON Lines: name a .jsonl file")
-    for path in filter(os.path.exists, (output, journal)):
-        if os.path.samefile(path, source):
-            raise ConfigError(f"{path} is the input. Choose another name for the output.")
-        if not os.path.isfile(path):
-            raise ConfigError(f"{path} is not a regular file")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -104,10 +104,11 @@ def _shares(ref: str, names: list[str], options: Options, config: file.Config) -
     vendors = [config.endpoint(name).vendor for name in names]
     # An option that no member takes stays, so that the first one reports it.
     taken = [name for name in SOME_VENDORS if any(takes(vendor, name) for vendor in vendors)]
-    return [
-        attrs.evolve(options, **dict.fromkeys(name for name in taken if not takes(vendor, name)))
-        for vendor in vendors
-    ]
+    shares = []
+    for vendor in vendors:
+        without: dict[str, Any] = {name: None for name in taken if not takes(vendor, name)}
+        shares.append(attrs.evolve(options, **without))
+    return shares
 
 
 def _split(ref: str, config: file.Config) -> tuple[str, str]:

@@ -6,9 +6,24 @@ A reply is a string, a step or a list of those, or a function from the request t
 
 from .provider import ScriptedProvider
 from .server import ReceivedRequest, ScriptedServer
-from .steps import call, cut, fail, finish, hang, pause, raw, refuse, reset, say, think
+from .steps import (
+    call,
+    cite,
+    cut,
+    fail,
+    finish,
+    hang,
+    image,
+    pause,
+    raw,
+    refuse,
+    reset,
+    say,
+    think,
+    token,
+)
 
 __all__ = [
-    "ReceivedRequest", "ScriptedProvider", "ScriptedServer", "call", "cut", "fail", "finish",
-    "hang", "pause", "raw", "refuse", "reset", "say", "think",
+    "ReceivedRequest", "ScriptedProvider", "ScriptedServer", "call", "cite", "cut", "fail",
+    "finish", "hang", "image", "pause", "raw", "refuse", "reset", "say", "think", "token",
 ]  # fmt: skip

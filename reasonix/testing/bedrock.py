@@ -12,7 +12,13 @@ from ..results import Usage
 from .speakers import Events, Speaker
 from .steps import Step
 
-_REASONS = {"stop": "end_turn", "length": "max_tokens", "content_filter": "content_filtered"}
+_REASONS = {
+    "stop": "end_turn",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "content_filter": "content_filtered",
+    "paused": "pause_turn",
+}
 _EXCEPTIONS = {
     400: "validationException",
     429: "throttlingException",
@@ -50,7 +56,7 @@ class Converse(Speaker):
             return bytes(step.args[0])
         self._called = self._called or step.kind == "call"
         events, self._opening = self._opening, []
-        if step.kind not in ("say", "fail") and self._text_block is not None:
+        if step.kind not in ("say", "token", "fail") and self._text_block is not None:
             events.append(("contentBlockStop", {"contentBlockIndex": self._text_block}))
             self._text_block = None
         events += getattr(self, step.kind)(*step.args)
@@ -60,6 +66,12 @@ class Converse(Speaker):
         if self._text_block is None:
             self._text_block = self._next_block()
         return [_delta(self._text_block, text=text)]
+
+    def cite(self, text: str, url: str, title: str | None, quote: str | None) -> Events:
+        index, quoted = self._next_block(), [{"text": quote}] if quote else []
+        citation = {"title": title, "sourceContent": quoted, "location": {"web": {"url": url}}}
+        stop = ("contentBlockStop", {"contentBlockIndex": index})
+        return [_delta(index, citation=citation), _delta(index, text=text), stop]
 
     def think(self, text: str) -> Events:
         index = self._next_block()
@@ -91,7 +103,7 @@ class Converse(Speaker):
             "cacheWriteInputTokens": usage.cache_write_tokens,
         }
         return [
-            ("messageStop", {"stopReason": _REASONS.get(self._reason(reason), "tool_use")}),
+            ("messageStop", {"stopReason": _REASONS[self._reason(reason)]}),
             ("metadata", {"usage": counts, "metrics": {"latencyMs": 0}}),
         ]
 

@@ -135,3 +135,13 @@ def test_a_journal_of_version_1_resumes(embed, server):
     shutil.copy(FORMATS / "embed-journal-1.sqlite", "out.jsonl.journal")
     assert "2 resumed" in embed("café\nb c").err and not server.requests
     assert written() == [{"text": text, **ok(text)} for text in ("café", "b c")]
+
+
+def test_a_workbook_and_another_encoding_read_as_in_a_batch(embed):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["id", "text"])
+    book.active.append([7, "привет"])
+    book.save("book.xlsx")
+    assert embed(Path("book.xlsx").read_bytes(), name="in.xlsx").status == 0
+    assert written() == [{"id": 7, "text": "привет", **ok("привет")}]
+    assert "1 resumed" in embed("привет".encode("cp1251"), "--encoding", "cp1251").err

@@ -1,15 +1,17 @@
 import base64
 import json
 import random
+import re
 
 import attrs
 import pytest
+import responses
 from hypothesis import given
 from hypothesis import strategies as st
 
 import reasonix
 from reasonix import Usage
-from reasonix.testing import call, fail, finish, hang, say, think
+from reasonix.testing import call, cite, fail, finish, hang, say, think
 from reasonix.testing.bedrock import Converse, event_frame, frame
 
 from ..observe import PATIENCE, Seen, set_after
@@ -164,11 +166,12 @@ def test_signed_reasoning_and_bedrocks_own_tools_go_back_in_order(server):
 
 
 def test_an_answer_that_was_not_streamed_reads_the_same(server):
-    cited = {"citationsContent": {"content": [{"text": "Sure."}]}}
+    cited = {"citationsContent": {"content": [{"text": "Sure."}], "citations": [{"title": "T"}]}}
     own = {"toolUse": {"toolUseId": "a", "name": "f", "input": {"x": 1}}}
     answer = {"output": {"message": {"content": [*CONTENT, cited, own]}}, "stopReason": "tool_use"}
     seen = replay("bedrock", json.dumps(answer).encode())
     assert (seen.reply.text, seen.calls) == ("Four.Sure.", [("f", {"x": 1})])
+    assert seen.reply.citations == (reasonix.Citation(title="T", start=5, end=10),)
     assert sent_back(server, seen.reply, extra=SYSTEM_TOOL)[:5] == CONTENT
 
 
@@ -186,6 +189,7 @@ def places(value):
 @given(st.data())
 def test_json_of_the_wrong_shape_gives_a_sound_reply_or_our_error(data):
     own = [start(6, toolUse={"toolUseId": "a", "name": "f"}), delta(6, toolUse={"input": "{}"})]
+    own.append(delta(7, citation={"location": {"web": {}}, "sourceContent": [{"text": "q"}]}))
     events = [*own, *BLOCKS, ("metadata", {"usage": {"inputTokens": 1}, "trace": {}})]
     payloads = json.loads(json.dumps([payload for _, payload in events]))
     for _ in range(data.draw(st.integers(1, 3))):
@@ -215,3 +219,27 @@ def test_cancel_closes_the_socket(server):
     server.play(["Hel", hang()])
     seen = Seen(lambda: server.connect("bedrock").stream("hi", cancel=set_after(server.asked)))
     assert isinstance(seen.error, reasonix.CancelledError) and server.disconnected.wait(PATIENCE)
+
+
+def test_a_citation_spans_its_block_of_text(server):
+    server.play(["Så: ", cite("it floats", "https://a.test", "Ice", "Ice floats."), "."])
+    reply = server.connect("bedrock").complete("Ice?")
+    assert reply.text == "Så: it floats."
+    assert reply.citations == (reasonix.Citation("https://a.test", "Ice", "Ice floats.", 4, 13),)
+
+
+def test_a_paused_turn_is_continued(server):
+    server.play(["Let me search. ", finish("paused")], "Found.")
+    assert reasonix.Agent(server.connect("bedrock")).run("Go").text.endswith("Found.")
+
+
+@responses.activate
+def test_a_cache_write_for_an_hour_costs_more():
+    def cost(ttl):
+        usage = {"cacheWriteInputTokens": 1000, "cacheDetails": [{"ttl": ttl, "inputTokens": 1000}]}
+        body = event_frame(*STOP) + event_frame("metadata", {"usage": usage})
+        responses.upsert("POST", re.compile(".*"), body=body)
+        ref = "bedrock/global.anthropic.claude-sonnet-4-5-20250929-v1:0"
+        return reasonix.connect(ref, region="us-east-1", api_key="k").complete("hi").usage.cost
+
+    assert cost("1h") > cost("5m") > 0

@@ -6,7 +6,9 @@ import pytest
 
 import reasonix
 from reasonix import ConfigError, File, Image, Message, Tool, ToolCall
+from reasonix.messages import prefill
 from reasonix.testing import refuse, think
+from reasonix.wires.hints import HINTS
 
 from ..observe import PDF, PNG
 
@@ -228,3 +230,23 @@ def test_what_converse_cannot_take_is_refused_first(server, content, settings, s
     with pytest.raises(ConfigError, match=said):
         server.connect(f"bedrock/{LLAMA}").complete([Message("user", content)], **settings)
     assert not server.requests
+
+
+def test_only_a_claude_that_continues_gets_a_prefill(body, server):
+    history = [Message("user", "Count."), prefill("One, two, ")]
+    assert body(CLAUDE, history)["messages"][-1]["content"][0] == {"text": "One, two,"}
+    for model in (NOVA, "us.anthropic.claude-sonnet-5-5"):
+        with pytest.raises(ConfigError, match="prefill"):
+            server.connect(f"bedrock/{model}").complete(history)
+
+
+def test_a_hint_goes_only_to_a_model_that_takes_it(body):
+    extra = {HINTS: {"top_p": 0.5, "top_k": 5, "seed": 1}}
+    assert body(CLAUDE, "Hi", extra=extra)["additionalModelRequestFields"] == {"top_k": 5}
+    assert body(LLAMA, "Hi", extra=extra).keys() == {"messages", "inferenceConfig"}
+    assert "topP" not in body("anthropic.claude-sonnet-5-5", "Hi", extra=extra)["inferenceConfig"]
+
+
+def test_a_schema_does_not_keep_another_makers_model_from_its_tools(body):
+    assert "outputConfig" in body("qwen.qwen3-32b-v1:0", "Hi", schema=CITY)
+    assert "outputConfig" not in body("qwen.qwen3-32b-v1:0", "Hi", schema=CITY, tools=[TOOL])

@@ -9,7 +9,7 @@ import attrs
 from ...errors import APIError
 from ..wire import Quirks, Wire
 from .events import ConverseEvents
-from .request import build
+from .request import SAMPLING, build, hints, takes
 
 
 def _amend(error: APIError, quirks: Quirks) -> Quirks:
@@ -29,8 +29,7 @@ WIRE = Wire(
     events=ConverseEvents,
     models=None,
     amend=_amend,
-    sampling={
-        "top_p": ("inferenceConfig", "topP"),
-        "top_k": ("additionalModelRequestFields", "top_k"),
-    },
+    sampling=SAMPLING,
+    takes=takes,
+    hints=hints,
 )

@@ -8,10 +8,11 @@ import json
 from typing import Any
 
 from ...formats import jsontext
+from ...results import Citation
 from ..calls import PendingCall
 from ..decoder import Failure
 from ..turn import Turn
-from ..values import number, string
+from ..values import number, optional, string
 from ..wire import Events, Json, present
 
 _REASONS = {
@@ -67,7 +68,9 @@ class ConverseEvents(Events):
         self._calls: dict[Any, PendingCall] = {}
         self._kept: dict[Any, _Kept] = {}
         self._all_kept: list[_Kept] = []
-        self._text_block: Any = None
+        #: Where each block of text starts, and the turn's slot that has its length.
+        self._texts: dict[Any, tuple[int, Json]] = {}
+        self._cited: list[tuple[int, Json, Json]] = []
 
     def read(self, event: Json) -> None:
         if "output" in event:
@@ -92,6 +95,8 @@ class ConverseEvents(Events):
     def flush(self) -> None:
         for kept in self._all_kept:
             kept.finish()
+        for start, slot, fields in self._cited:
+            self.turn.cite(_citation(fields, start, start + slot["text"]))
 
     def _start(self, index: Any, start: Json) -> None:
         self._calls.pop(index, None)
@@ -108,10 +113,11 @@ class ConverseEvents(Events):
     def _read_delta(self, index: Any, delta: Json) -> None:
         turn = self.turn
         if "text" in delta:
-            if index != self._text_block:
-                self._text_block = index
-                turn.begin_text()
+            self._text_block(index)
             turn.text(delta["text"])
+        elif "citation" in delta:
+            turn.charge(len(json.dumps(delta["citation"])))
+            self._cited.append((*self._text_block(index), delta["citation"]))
         elif "toolUse" in delta and index in self._calls:
             turn.arguments(self._calls[index], delta["toolUse"].get("input"))
         elif "toolUse" in delta:
@@ -124,6 +130,11 @@ class ConverseEvents(Events):
             for field in ("text", "signature", "redactedContent"):
                 self._add(kept, field, [string(content[field])] if content.get(field) else [])
             turn.reasoning(string(content.get("text")))
+
+    def _text_block(self, index: Any) -> tuple[int, Json]:
+        if index not in self._texts:
+            self._texts[index] = self.turn.length, self.turn.begin_text()
+        return self._texts[index]
 
     def _keep(self, index: Any, block: Json) -> _Kept:
         self.turn.keep(block)
@@ -140,7 +151,7 @@ class ConverseEvents(Events):
         reason = string(payload.get("stopReason"))
         if reason in _FAILURES:
             raise Failure.aborted(reason)
-        self.turn.mark(_REASONS.get(reason, "other"))
+        self.turn.mark(_REASONS.get(reason, "other"), paused=reason == "pause_turn")
 
     def _read_metadata(self, payload: Json) -> None:
         turn = self.turn
@@ -157,8 +168,12 @@ class ConverseEvents(Events):
                 written=written,
                 reasoning=0,
             )
+            details = usage.get("cacheDetails") or ()
+            long = sum(number(each.get("inputTokens")) for each in details if each["ttl"] == "1h")
+            turn.bill(long_cache_write_tokens=long)
+        turn.bill(tier=optional((payload.get("serviceTier") or {}).get("type")))
         router = (payload.get("trace") or {}).get("promptRouter") or {}
-        turn.model = string(router.get("invokedModelId")) or None
+        turn.model = optional(router.get("invokedModelId"))
         if turn.whole:  # It follows the stop, and is the last event.
             turn.end()
 
@@ -175,10 +190,18 @@ class ConverseEvents(Events):
                 block = {"toolResult": block["toolResult"]["content"]}
             elif "citationsContent" in block:
                 pieces = block["citationsContent"]["content"]
+                for citation in block["citationsContent"].get("citations") or ():
+                    self._read_delta(index, {"citation": citation})
                 block = {"text": "".join(piece["text"] for piece in pieces)}
             self._read_delta(index, block)
         self._stop(answer)
         self._read_metadata(answer)
+
+
+def _citation(fields: Json, start: int, end: int) -> Citation:
+    url = ((fields.get("location") or {}).get("web") or {}).get("url") or fields.get("source")
+    quote = "".join(string(piece.get("text")) for piece in fields.get("sourceContent") or ())
+    return Citation(optional(url), optional(fields.get("title")), quote or None, start, end)
 
 
 def _failure(kind: str, payload: Json) -> Failure:

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import re
 
+#: Makers whose models take a result's status, and media inside it.
+RICH_RESULTS = ("anthropic", "amazon")
+#: Makers whose models enforce no schema, and refuse reasoning in a history.
+PLAIN = ("amazon", "meta", "cohere", "ai21", "writer")
+
 # As in us.anthropic.claude-sonnet-5-5, with or without the region, and perhaps inside an ARN.
 _ID = re.compile(r"(?:.*/)?(?:[a-z-]+\.(?=[a-z0-9]+\.[a-z]))?(([a-z0-9]+)\.[a-z].*)")
 
