@@ -1,70 +1,121 @@
+"""The Flask example, under each kind of worker."""
+
 import concurrent.futures
 import contextlib
-import json
-import sys
+import signal
+import sqlite3
 import threading
 
 import pytest
 import requests
 
 from reasonix.testing import ScriptedServer, call, cut, hang, pause
+from reasonix.web import Runs
 
-from ..observe import PATIENCE
-from ..sockets import free_port, running
-from .conftest import echo
+from ..observe import PATIENCE, Seen, eventually
+from .conftest import echo, events_of, gunicorn
+
+every_kind = pytest.mark.parametrize("kind", ["sync", "gthread", "gevent"])
+
+# The master uses both before it forks, so the workers inherit connections and dead threads.
+WARM = """
+import flask_chat, reasonix
+from flask_chat import app
+runs = flask_chat.runs = reasonix.web.Runs({store!r})
+done = reasonix.Done(reasonix.Reply(reasonix.Message("assistant")))
+list(runs.follow(runs.start(lambda cancel: [done])))
+flask_chat.model.models()
+"""
+COLD = """
+import flask_chat, reasonix
+from flask_chat import app
+flask_chat.runs = reasonix.web.Runs({store!r}, linger={linger})
+"""
 
 
-@contextlib.contextmanager
-def gunicorn(kind, workers=2, app="flask_chat:app"):
-    port = free_port()
-    options = ["--preload", "-k", kind, "-w", workers, "-b", f"127.0.0.1:{port}"]
-    with running(sys.executable, "-m", "gunicorn", *options, app, port=port):
-        yield f"http://127.0.0.1:{port}/chat"
+@pytest.fixture(params=["sqlite", "redis"])
+def store(request):
+    return "runs.db" if request.param == "sqlite" else request.getfixturevalue("redis_url")
 
 
-def events(url, **body):
-    text = requests.post(url, json=body, timeout=PATIENCE).text
-    return [json.loads(line[6:]) for line in text.splitlines() if line]
+def send(url, **body):
+    return requests.post(f"{url}/chat", json=body, timeout=PATIENCE).json()
 
 
-@pytest.mark.parametrize("kind, at_once", [("sync", 2), ("gevent", 20)])
-def test_concurrent_requests_get_their_own_answers(server, tmp_path, kind, at_once):
-    # The master uses the provider before it forks, so the workers inherit a pooled connection.
-    (tmp_path / "warm.py").write_text("from flask_chat import app, model\nmodel.models()")
+def follow(url, started, after=""):
+    options = {"headers": {"Last-Event-ID": after}, "stream": True, "timeout": PATIENCE}
+    return events_of(requests.get(f"{url}/runs/{started['run']}", **options))
+
+
+@every_kind
+def test_concurrent_runs_get_their_own_answers(server, tmp_path, kind, store):
+    (tmp_path / "warm.py").write_text(WARM.format(store=store))
     all_in = threading.Event()
+    server.play(lambda request: [pause(all_in), echo(request)])
+    prompts = [f"prompt {n}" for n in range(20)]
+    with gunicorn("warm:app", kind) as (url, _), concurrent.futures.ThreadPoolExecutor(20) as pool:
+        started = list(pool.map(lambda text: send(url, text=text), prompts))
+        answers = pool.map(lambda each: list(follow(url, each)), started)
+        eventually(lambda: len(server.requests) == 20)
+        all_in.set()
+        assert [(a[0]["text"], a[-1]["type"]) for a in answers] == [(p, "end") for p in prompts]
 
-    def reply(request):
-        if len(server.requests) >= at_once:
-            all_in.set()
-        return [pause(all_in), echo(request)]
 
-    server.play(reply)
-    prompts = [f"prompt {n}" for n in range(40)]
-    with gunicorn(kind, app="warm:app") as url, concurrent.futures.ThreadPoolExecutor(20) as pool:
-        assert list(pool.map(lambda text: events(url, text=text)[0]["text"], prompts)) == prompts
+@every_kind
+def test_a_rejoin_goes_on_and_a_stop_closes_tls(kind, store, tls, tmp_path, monkeypatch):
+    (tmp_path / "cold.py").write_text(COLD.format(store=store, linger=None))
+    gate = threading.Event()
+    with ScriptedServer(["a", pause(gate), "b", hang()], tls=tls) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        with gunicorn("cold:app", kind) as (url, _):
+            started = send(url, text="hi")
+            assert next(follow(url, started)) == {"type": "text", "text": "a"}
+            gate.set()
+            rest = follow(url, started, after="1")
+            assert next(rest) == {"type": "text", "text": "b"}
+            assert requests.delete(f"{url}/runs/{started['run']}", timeout=PATIENCE).ok
+            assert server.disconnected.wait(PATIENCE) and len(server.requests) == 1
+            assert list(rest) == [{"type": "error", "error": "CancelledError"}]
 
 
 @pytest.mark.parametrize("kind", ["sync", "gevent"])
-def test_a_browser_that_leaves_closes_a_silent_upstream_over_tls(kind, tls, monkeypatch):
-    with ScriptedServer(["a", hang()], tls=tls) as server:
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        with gunicorn(kind) as url:
-            with requests.post(url, json={"text": "hi"}, stream=True) as response:
-                assert next(response.iter_lines(1)) == b'data: {"text": "a"}'
-            assert server.disconnected.wait(PATIENCE)
+def test_a_browser_that_leaves_for_good_closes_a_silent_upstream(server, kind, tmp_path):
+    (tmp_path / "cold.py").write_text(COLD.format(store="runs.db", linger=3))
+    server.play(["a", hang()])
+    with gunicorn("cold:app", kind) as (url, _):
+        assert next(follow(url, send(url, text="hi")))["text"] == "a"
+        assert server.disconnected.wait(PATIENCE * 2)
+
+
+@every_kind
+def test_a_worker_that_is_replaced_saves_the_history_and_says_so(server, kind):
+    server.play(["a", hang()])
+    with gunicorn("flask_chat:app", kind) as (url, master), Runs("runs.db") as runs:
+        started = send(url, text="first")
+        chunks = runs.follow(started["run"])
+        assert next(chunks).text == "a"
+        master.send_signal(signal.SIGHUP)
+        assert "shutting down" in str(Seen(chunks).error)
+    with contextlib.closing(sqlite3.connect("chats.db")) as db:
+        ((ticket, history),) = db.execute("SELECT * FROM chats")
+    assert ticket == started["ticket"] and "first" in history
 
 
 def test_a_tool_is_approved_once_in_a_second_request(server):
     refund = call("refund", {"order": 7, "cents": 500})
     server.play(["Le", cut()], refund, refund, "Done.")
-    with gunicorn("sync") as url:
-        _, erase, _, first = events(url, text="Refund me twice.")
-        assert erase == {"erase": True} and "'cents': 500" in first["confirm"]
-        second = events(url, ticket=first["ticket"], allow=True)[-1]
-        assert (
-            requests.post(url, json={"ticket": first["ticket"], "allow": True}).status_code == 410
-        )
-        assert events(url, ticket=second["ticket"], allow=False)[0] == {"text": "Done."}
+    with gunicorn("flask_chat:app", "sync") as (url, _):
+        assert "EventSource" in requests.get(url).text
+        first = send(url, text="Refund me twice.")
+        _, restart, *_, approval, _ = follow(url, first)
+        assert restart == {"type": "restart"} and approval["arguments"]["cents"] == 500
+        allow = {"ticket": first["ticket"], "allow": True}
+        second = send(url, **allow)
+        assert [event["type"] for event in follow(url, second)][-2:] == ["approval", "end"]
+        assert requests.post(f"{url}/chat", json=allow).status_code == 410
+        assert requests.get(f"{url}/runs/unknown").status_code == 404
+        third = send(url, ticket=second["ticket"], allow=False)
+        assert {"type": "text", "text": "Done."} in list(follow(url, third))
     results = [m["content"] for m in server.requests[-1].json["messages"] if m["role"] == "tool"]
     assert results == [
         "Refunded 500 cents of order 7.",

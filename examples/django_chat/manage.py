@@ -1,0 +1,9 @@
+"""A shop's support chat. Run: python manage.py demo"""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "chat.settings")
+    execute_from_command_line()

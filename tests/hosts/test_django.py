@@ -1,0 +1,140 @@
+"""The Django example, over HTTP. tests/browser drives its page."""
+
+import concurrent.futures
+import contextlib
+import re
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+import requests
+
+from reasonix import Usage
+from reasonix.testing import call, finish, hang, refuse
+
+from ..observe import PATIENCE, eventually
+from ..sockets import free_port, running
+from ..test_examples import EXAMPLES
+from .conftest import events_of, gunicorn
+
+MANAGE = [sys.executable, EXAMPLES / "django_chat" / "manage.py"]
+
+
+@pytest.fixture(autouse=True)
+def settings(examples_use_the_server, monkeypatch, tmp_path, config):
+    config('[models."openai/m"]\nprice = {input = 1000, output = 2000}\n')
+    monkeypatch.setenv("PYTHONPATH", str(EXAMPLES / "django_chat"))
+    monkeypatch.setenv("CHAT_DATA", str(tmp_path))
+    monkeypatch.setenv("CHAT_MODEL", "openai/m")
+
+
+@pytest.fixture
+def url():
+    subprocess.run([*MANAGE, "demo", "--no-server"], check=True)
+    with gunicorn("chat.wsgi", "gthread") as (url, _):
+        yield url
+
+
+class Customer:
+    def __init__(self, url, name):
+        self.url, self.session = url, requests.Session()
+        self.session.headers["Connection"] = "close"  # So that either worker may answer.
+        assert "Log in" in self.page()
+        self.post("/login", username=name, password="demo")
+
+    def page(self):
+        return self.session.get(self.url, timeout=PATIENCE).text
+
+    def post(self, path, **fields):
+        fields["csrfmiddlewaretoken"] = self.session.cookies["csrftoken"]
+        return self.session.post(self.url + path, fields, timeout=PATIENCE)
+
+    def number(self):
+        return re.search(r'name="number" value="(\d+)"', self.page())[1]
+
+    def send(self, **fields):
+        return self.post("/send", **{"number": self.number(), **fields})
+
+    def settled(self):
+        return eventually(lambda: 'id="live"' not in (page := self.page()) and page)
+
+    def ask(self, **fields):
+        self.send(**fields).raise_for_status()
+        return self.settled()
+
+
+def sql(statement):
+    with contextlib.closing(sqlite3.connect("chat.sqlite", timeout=PATIENCE)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+def test_it_starts_with_one_command_and_no_key(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    monkeypatch.delenv("CHAT_MODEL")
+    port = free_port()
+    with running(*MANAGE, "demo", port, port=port):
+        ada = Customer(f"http://127.0.0.1:{port}", "ada")
+        assert "Order 1: Brass teapot, $34.00" in ada.ask(text="What have I ordered?")
+        assert "Allow <strong>refund" in ada.ask(text="Refund order 1")
+        page = ada.ask(decision="allow")
+    assert "Order 1 is refunded." in page and "$0.0000" not in page
+    subprocess.run([*MANAGE, "makemigrations", "--check", "--dry-run"], check=True)
+
+
+def test_tools_reach_only_their_users_rows_and_a_refund_is_approved_once(server, url):
+    ada, grace = Customer(url, "ada"), Customer(url, "grace")
+    server.play(call("my_orders"), call("refund", {"order": 1}), "No.")
+    grace.ask(text="Refund the teapot.")
+    grace.ask(decision="allow")
+    found, refused = (m["content"] for m in server.requests[-1].json["messages"][3::2])
+    assert "Desk lamp" in found and "teapot" not in found and "has no order 1" in refused
+
+    server.play(call("refund", {"order": 1}), call("refund", {"order": 2}), "Fine.")
+    assert ada.send(decision="allow").status_code == 400
+    assert "<code>order: 1</code>" in ada.ask(text="Refund all.")
+    click = {"number": ada.number(), "decision": "allow"}
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: ada.post("/send", **click), range(4)))
+    assert "<code>order: 2</code>" in ada.settled()
+    assert ada.post("/send", **click).status_code == 409
+    ada.ask(text="No, leave that one.")
+    assert sql("SELECT id FROM chat_order WHERE refunded") == [(1,)] and len(server.requests) == 3
+
+
+def test_stop_is_its_owners_and_keeps_the_text_and_its_cost(server, url):
+    ada, grace = Customer(url, "ada"), Customer(url, "grace")
+    server.play(["<b>So far</b>", hang()], refuse(400, "SECRET"), "Hello.")
+    path = re.search('data-events="(.*)/events"', ada.send(text="hi").text)[1]
+    events = events_of(ada.session.get(f"{url}{path}/events", stream=True))
+    assert next(events)["text"] == "<b>So far</b>" and ada.send(text="more").status_code == 409
+    assert grace.session.get(f"{url}{path}/events").status_code == 404
+    assert grace.post(f"{path}/stop").status_code == 404 and not server.disconnected.is_set()
+    assert ada.post(f"{path}/stop").ok and server.disconnected.wait(PATIENCE)
+    assert list(events) == [{"type": "error", "error": "CancelledError"}]
+    page = ada.page()
+    assert "&lt;b&gt;So far" in page and re.search(r"Stopped ·\s+about \$0\.\d*[1-9]", page)
+    page = ada.ask(text="again")
+    assert "failed (APIError)" in page and "SECRET" not in page
+    ada.post("/clear")
+    assert "So far" not in ada.ask(text="anew") and len(server.requests[-1].json["messages"]) == 2
+
+
+def test_the_cap_holds_for_a_user_and_a_month(server, url):
+    ada, grace = Customer(url, "ada"), Customer(url, "grace")
+    server.play(["Dear.", finish(usage=Usage(400, 100))])
+    assert "$0.6000 of $1.00" in ada.ask(text="one")
+    ada.post("/clear")
+    assert "$1.2000 of $1.00" in ada.ask(text="two")
+    assert "used up this month" in ada.ask(text="three") and len(server.requests) == 2
+    assert "$0.6000 of $1.00" in grace.ask(text="one")
+    sql("UPDATE chat_exchange SET created = datetime(created, '-32 days')")
+    assert "$0.6000 of $1.00" in ada.ask(text="four")
+
+
+def test_an_exchange_whose_run_is_gone_does_not_block_the_chat(server, url):
+    ada = Customer(url, "ada")
+    server.play("Hello.")
+    ada.ask(text="hi")
+    sql("UPDATE chat_exchange SET running = 1, run = '', created = datetime(created, '-1 hours')")
+    assert "failed (StreamInterruptedError)" in ada.page() and ada.send(text="again").ok
