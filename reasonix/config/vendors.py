@@ -94,7 +94,8 @@ def _address(
     if own.vendor == "bedrock":
         return clouds.bedrock(typed, options, environ)
     if own.vendor == "vertex":
-        keyed = options.bearer is None and bool(options.api_key or _has_env_key(own, options))
+        has_bearer = options.bearer is not None or own.bearer_variable
+        keyed = bool(options.api_key or (_has_env_key(own, options) and not has_bearer))
         return clouds.vertex(model, typed, options, environ, keyed)
     wire = WIRES[own.preset.wire]
     if own.vendor == "voyage":

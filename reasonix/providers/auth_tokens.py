@@ -7,6 +7,7 @@ and callers wait for it as they wait for a socket. One that nobody waits for run
 from __future__ import annotations
 
 import contextvars
+import copy
 import math
 import os
 import threading
@@ -36,8 +37,8 @@ class Fetch(Generic[T]):
     """Runs `work` at once, in a copy of the caller's context."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self.done = threading.Event()
-        self.started = time.monotonic()
+        self._done = threading.Event()
+        self._started = time.monotonic()
         self._error: BaseException | None = None
         run = contextvars.copy_context().run
         thread = threading.Thread(target=run, args=(self._run, work), name="reasonix-token")
@@ -47,13 +48,19 @@ class Fetch(Generic[T]):
         except RuntimeError as error:
             raise ConnectError(f"cannot start the thread that gets a token: {error}") from None
 
+    def is_running(self, patience: float) -> bool:
+        """One that hangs does not count, or it would block its successors for ever."""
+        return not self._done.is_set() and time.monotonic() - self._started <= patience
+
     def result(self, attempt: Attempt, patience: float) -> T:
         deadline = time.monotonic() + patience
-        while not self.done.wait(TICK):
+        while not self._done.wait(TICK):
             if attempt.cancel.is_set():
                 raise cancelled(attempt.name)
             if time.monotonic() > deadline:
                 raise ConnectError(f"no token for {attempt.name} came within {patience:g} s")
+        if isinstance(self._error, ReasonixError):
+            raise copy.copy(self._error)  # Each caller's run writes its own history on it.
         if self._error is not None:
             raise self._error
         return self._value
@@ -64,7 +71,7 @@ class Fetch(Generic[T]):
         except BaseException as error:  # noqa: BLE001  (It is raised on the threads that wait.)
             self._error = error
         finally:
-            self.done.set()
+            self._done.set()
 
 
 @attrs.frozen
@@ -90,7 +97,7 @@ class _Process:
 
     def __init__(self, source: Callable[[], tuple[Any, float]]) -> None:
         self.source = source
-        self.lock = threading.Lock()  # Guards fetch.
+        self.lock = threading.RLock()  # Guards fetch. A signal handler may come in again.
         self.fetch: Fetch[Any] | None = None
         self.held = _Held(None, -math.inf, -math.inf)
 
@@ -129,9 +136,7 @@ class Renewed(Generic[T]):
         process = self._processes[pid]
         with process.lock:
             fetch = process.fetch
-            running = fetch is not None and not fetch.done.is_set()
-            if running and fetch and time.monotonic() - fetch.started > self._patience:
-                running = False  # One that hangs must not block its successors for ever.
+            running = fetch is not None and fetch.is_running(self._patience)
             held, now = process.held, time.time()
             usable = now < held.expires
             if not running and (now >= held.renew or not usable):

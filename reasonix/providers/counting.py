@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 import threading
+from typing import TYPE_CHECKING
 
 from ..errors import APIError, ConfigError, ProtocolError
 from ..request import Request
 from ..wires import WIRES, counting
-from ..wires.body import body_of
+from ..wires.body import Prepared, encode, prepare
 from .documents import fetch
-from .http import HTTPProvider, Prepared, encode
+
+if TYPE_CHECKING:
+    from .http import HTTPProvider
 
 
 def count(provider: HTTPProvider, request: Request, cancel: threading.Event) -> int | None:
@@ -53,6 +56,6 @@ def _countable(provider: HTTPProvider, request: Request) -> Prepared:
     if other is None:
         return prepared
     try:
-        return Prepared(other, "", body_of(other, request, provider.target), {})
+        return prepare(other, request, provider.target)
     except ConfigError:  # That wire lacks one of the request's settings.
         return prepared

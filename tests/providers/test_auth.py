@@ -166,3 +166,14 @@ def test_another_process_fetches_its_own(source, monkeypatch):
     assert token.get(attempt()) == 1
     monkeypatch.setattr(auth_tokens, "os", types.SimpleNamespace(getpid=lambda: os.getpid() + 1))
     assert token.get(attempt()) == 2
+
+
+def test_callers_that_share_a_failure_do_not_share_its_exception(source):
+    source.error = reasonix.AuthError("refused")
+    fetch = auth_tokens.Fetch(source)
+    with pytest.raises(reasonix.AuthError) as first:
+        fetch.result(attempt(), PATIENCE)
+    first.value.messages = [reasonix.Message("user", "private")]
+    with pytest.raises(reasonix.AuthError, match="refused") as second:
+        fetch.result(attempt(), PATIENCE)
+    assert not second.value.messages
