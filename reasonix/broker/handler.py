@@ -31,16 +31,12 @@ from .http.events import EventStream
 from .http.monitor import Monitor
 from .limits import Limits
 from .routes import models
+from .routes.doors import DOORS
 from .routes.native import NativeCount, NativeEmbed, NativeStream, seconds_in
 from .routes.route import CountRoute, EmbedRoute, Route, StreamRoute
 from .stores import StoreDown
 from .tokens import Token
 from .workload import Job, Workload
-
-try:
-    from .routes.doors import DOORS
-except ModuleNotFoundError:
-    DOORS = {}
 
 log = logging.getLogger("reasonix.broker")
 

@@ -1,6 +1,7 @@
 """It lets nobody in, and stays up."""
 
 import contextlib
+import http.client
 import json
 import socket
 import threading
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reasonix
-from reasonix.broker import limits
+from reasonix.broker.limits import Limits
 from reasonix.testing import hang, pause, raw
 
 from ..observe import PATIENCE, PNG, Seen, eventually
@@ -26,6 +27,9 @@ HI = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
 
 def head(size, path=DOOR, auth=AUTH, more="Connection: close\r\n", version="1.1"):
     return f"POST {path} HTTP/{version}\r\n{auth}{more}Content-Length: {size}\r\n\r\n".encode()
+
+
+CHUNKED = head(0).replace(b"Content-Length: 0", b"Transfer-Encoding: Chunked")
 
 
 def post(body, path=DOOR, **options):
@@ -45,6 +49,20 @@ def exchange(broker, data):
 
 def status_of(broker, data):
     return int(exchange(broker, data).split()[1])
+
+
+@pytest.fixture
+def limits():
+    return Limits()
+
+
+@pytest.fixture
+def broker(start, limits):
+    return start(limits=limits)
+
+
+def limited(**values):
+    return pytest.mark.parametrize("limits", [Limits(**values)], ids=["limited"])
 
 
 @pytest.fixture
@@ -94,6 +112,9 @@ def test_a_refused_upload_still_gets_to_read_the_refusal(broker):
         (head("9" * 5000), 413),
         (post(b"[" + b"0," * 500_000 + b"0]"), 413),
         (head(-1), 400),
+        (CHUNKED + b"2000001\r\n", 413),
+        (CHUNKED + b"2\r\n{}xx0\r\n\r\n", 400),
+        (CHUNKED.replace(b"Chunked", b"gzip, chunked"), 411),
         (head(5, more="Content-Length: 6\r\n"), 411),
         (head(5, more="Transfer-Encoding: chunked\r\n"), 411),
         (head(0, more=f"X: {'x' * 9000}\r\n" * 10), 431),
@@ -111,7 +132,7 @@ def test_a_refused_upload_still_gets_to_read_the_refusal(broker):
         (post(HI, "/v2/stream"), 404),
         (post(HI, "/v1/models"), 405),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_a_bad_request_gets_a_4xx_while_other_streams_go_on(
     server, broker, bystander, data, status
@@ -172,10 +193,8 @@ def test_the_broker_reads_no_file_and_fetches_no_url(server, broker, raw_server,
 @pytest.mark.parametrize(
     "start_of", [b"POST /v1/stream HTTP/1.1\r\nX: ", head(10**6)], ids=["head", "body"]
 )
-def test_a_slow_sender_is_dropped_however_steadily_it_trickles(
-    broker, bystander, monkeypatch, start_of
-):
-    monkeypatch.setattr(limits, "READ_TIMEOUT", 0.5)
+def test_a_slow_sender_is_dropped_however_steadily_it_trickles(start, start_of):
+    broker = start(limits=Limits(read_timeout=0.5))
     with dial(broker) as sock:
         sock.sendall(start_of)
         sock.settimeout(0.02)
@@ -187,35 +206,57 @@ def test_a_slow_sender_is_dropped_however_steadily_it_trickles(
     assert answer.startswith(b"HTTP/1.1 408")
 
 
-def test_a_silent_connection_is_dropped(broker, monkeypatch):
-    monkeypatch.setattr(limits, "READ_TIMEOUT", 0.05)
+@limited(read_timeout=0.05)
+def test_a_silent_connection_is_dropped(broker):
     assert exchange(broker, b"") == b""
 
 
-def test_a_stalled_reader_stalls_the_vendor_and_is_dropped(server, broker, bystander, monkeypatch):
+@limited(write_timeout=0.3)
+def test_a_stalled_reader_stalls_the_vendor_and_is_dropped(server, broker, bystander):
     def flood(request):
         for _ in range(5000):  # 50 MB, within the reply limit: only the stall can end it.
             yield raw(delta(content="x" * 10_000))
         yield hang()
 
-    monkeypatch.setattr(limits, "WRITE_TIMEOUT", 0.3)
     server.play(flood)
     with dial(broker) as sock:
         sock.sendall(post({**HI, "stream": True}))
         assert server.disconnected.wait(PATIENCE)
 
 
-def test_too_many_connections_get_a_503_until_one_ends(broker, bystander, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_CONNECTIONS", 2)
+@limited(connections=2)
+def test_too_many_connections_get_a_503_until_one_ends(broker, bystander):
     with dial(broker):
         assert status_of(broker, b"") == 503
     eventually(lambda: not Seen(lambda: remote(broker).stream("hi")).error)
 
 
-@pytest.mark.parametrize("limit", ["MAX_BODIES", "MAX_TOKEN_BODIES"])
-def test_too_many_large_bodies_get_a_503(broker, bystander, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 1000)
-    assert status_of(broker, head(1000)) == 503
+@pytest.mark.parametrize("limits", [Limits(bodies=1000), Limits(token_bodies=1000)])
+def test_too_many_large_bodies_get_a_503(broker, bystander):
+    assert status_of(broker, head(1000)) == status_of(broker, CHUNKED + b"3e8\r\n") == 503
+
+
+@given(cuts=st.lists(st.integers(1, 70), max_size=5))
+def test_a_body_may_come_in_chunks(server, broker, cuts):
+    server.play("hello")
+    body, edges = json.dumps(HI).encode(), sorted({0, *cuts, 999})
+    pieces = filter(None, (body[a:b] for a, b in zip(edges, edges[1:])))
+    chunks = b"".join(b"%X;note\r\n%b\r\n" % (len(piece), piece) for piece in pieces)
+    first = CHUNKED.replace(b"close", b"keep-alive") + chunks + b"0\r\nTrailer: 1\r\n\r\n"
+    with dial(broker) as sock:
+        for _ in range(2):  # Nothing of the first is left over.
+            sock.sendall(first)
+            answer = http.client.HTTPResponse(sock)
+            answer.begin()
+            assert b'"hello"' in answer.read()
+
+
+@given(data=st.lists(st.sampled_from([b"0", b"2", b"f", b"\r\n", b"\n", b";", b"{}", b"-", b" "])))
+def test_any_chunked_body_gets_a_4xx(broker, data):
+    with dial(broker) as sock:
+        sock.sendall(CHUNKED + b"".join(data))
+        sock.shutdown(socket.SHUT_WR)
+        assert sock.recv(99).startswith(b"HTTP/1.1 4")
 
 
 def test_curls_expect_and_an_http_1_0_proxy_are_served(server, broker):

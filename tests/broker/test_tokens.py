@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import sqlite3
 import sys
 import time
 
@@ -10,8 +11,8 @@ import redis
 import requests
 
 import reasonix
-from reasonix.broker import limits
-from reasonix.broker.stores import Charge, StoreDown, Verdict, open_store
+from reasonix.broker.limits import Limits
+from reasonix.broker.stores import Charge, Lease, StoreDown, Verdict, open_store
 from reasonix.broker.tokens import mint
 from reasonix.testing import cut, hang, refuse
 
@@ -35,11 +36,11 @@ def store(where):
 def replicas(server, store, start, where):
     """Returns a provider on each of two brokers, for a new token with this scope."""
 
-    def make(**scope):
+    def make(limits=None, **scope):
         server.play("hello")
         secret, token = mint("ci", **scope)
         assert store.add(token)
-        return [remote(start(token=None, store=where), secret) for _ in range(2)]
+        return [remote(start(token=None, store=where, limits=limits), secret) for _ in range(2)]
 
     return make
 
@@ -66,14 +67,14 @@ def test_a_token_sees_and_uses_only_its_models(replicas):
     assert one.models() == ["other"] and refusal(one).code == "model_not_allowed"
 
 
-def test_the_rate_holds_across_replicas_and_its_window_moves(replicas, monkeypatch):
+def test_the_rate_holds_across_replicas_and_its_window_moves(replicas, store, where):
     one, two = replicas(per_minute=2)
     assert refusal(one) is refusal(two) is None
     error = refusal(one)
     assert isinstance(error, reasonix.RateLimitError) and 0 < error.retry_after <= 60
     assert error.code == "broker_rate_limit"
-    monkeypatch.setattr(limits, "RATE_WINDOW", 0)
-    assert refusal(two) is None
+    with contextlib.closing(open_store(where, Limits(rate_window=0))) as later:
+        assert later.admit(Lease("third", store.tokens()[0])) == Verdict()
 
 
 def test_slots_hold_across_replicas_and_come_back(replicas, server):
@@ -93,28 +94,31 @@ def test_racing_requests_get_exactly_the_limit(store, where):
         contextlib.closing(open_store(where)) as other,
         concurrent.futures.ThreadPoolExecutor(8) as pool,
     ):
-        verdicts = list(pool.map(lambda n: (store, other)[n % 2].admit(token, str(n)), range(40)))
+        leases = [Lease(str(n), token) for n in range(20)]
+        verdicts = list(pool.map(lambda one, lease: one.admit(lease), [store, other] * 10, leases))
     assert verdicts.count(Verdict()) == 5
 
 
-def test_a_slot_lapses_unless_it_is_renewed(store, monkeypatch):
-    token = mint("ci", streams=1)[1]
+@pytest.mark.parametrize("scope, limit", [({"streams": 1}, "streams"), ({"budget": 9}, "reserved")])
+def test_a_lease_lapses_and_a_renewal_restores_it(store, where, scope, limit):
+    token = mint("ci", **scope)[1]
     store.add(token)
-    monkeypatch.setattr(limits, "LEASE", -1)
-    assert store.admit(token, "of a killed replica") == store.admit(token, "alive") == Verdict()
-    monkeypatch.setattr(limits, "LEASE", 60)
-    store.renew({"alive": token})
-    assert store.admit(token, "third").limit == "streams"
+    alive, other = Lease("alive", token, tokens=9), Lease("other", token, tokens=9)
+    with contextlib.closing(open_store(where, Limits(lease=-1))) as lapsing:
+        assert lapsing.admit(alive) == lapsing.admit(other) == Verdict()
+    store.renew({"alive": alive})
+    assert store.admit(Lease("third", token)).limit == limit
+    store.settle(alive, Charge("day", "ci", "m", 1, 0, 0), None)
+    assert store.admit(Lease("third", token)) == Verdict()
 
 
 def test_a_broker_renews_the_slots_of_its_streams(replicas, server, store, monkeypatch):
     renewed = []
-    monkeypatch.setattr(limits, "LEASE", 0.03)
     monkeypatch.setattr(type(store), "renew", lambda self, leases: renewed.extend(leases.values()))
-    one, _ = replicas(streams=1)
+    one, _ = replicas(Limits(lease=0.03), streams=1)
     server.play(["a", hang()])
     with contextlib.closing(one.stream("hi")):
-        assert eventually(lambda: renewed)[0].name == "ci"
+        assert eventually(lambda: renewed)[0].token.name == "ci"
 
 
 def test_the_budget_is_spent_across_replicas_and_reported(replicas, store):
@@ -127,7 +131,7 @@ def test_the_budget_is_spent_across_replicas_and_reported(replicas, store):
 
 
 @pytest.mark.parametrize(
-    "end, tokens", [(cut(), 125), (hang(), 125), (None, 0)], ids=["cut", "cancelled", "refused"]
+    "end, tokens", [(cut(), 129), (hang(), 129), (None, 0)], ids=["cut", "cancelled", "refused"]
 )
 def test_a_stream_that_did_not_end_is_charged_by_estimate(replicas, server, store, end, tokens):
     one, _ = replicas()
@@ -155,8 +159,7 @@ def test_a_store_that_is_down_means_503_and_no_charge_is_lost(
     def down(*args):
         raise StoreDown("gone")
 
-    monkeypatch.setattr(limits, "LEASE", 0.03)
-    broker = start(store=where)
+    broker = start(store=where, limits=Limits(lease=0.03))
     server.play("hello")
     with monkeypatch.context() as patch:
         patch.setattr(type(store), "settle", down)
@@ -179,8 +182,8 @@ def test_a_broker_outlives_its_redis(server, start, tmp_path):
 
 def test_a_broken_sqlite_store_means_503(start, tmp_path):
     broker = start(store=tmp_path / "db")
-    with contextlib.closing(open_store(tmp_path / "db")) as store:
-        store._db.execute("DROP TABLE tokens")
+    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as store:
+        store.execute("DROP TABLE tokens")
     assert refusal(remote(broker, "x" * 20)).status == 503
 
 
@@ -188,8 +191,8 @@ def test_redis_counts_a_repeated_charge_once_and_knows_its_version(redis_url):
     token, charge = mint("ci")[1], Charge("day", "ci", "m", 1, 2, 3)
     store = open_store(redis_url)
     for _ in range(2):
-        store.settle(token, "lease", charge)
+        store.settle(Lease("lease", token), charge, None)
     assert store.usage() == [charge]
-    redis.Redis.from_url(redis_url).set("reasonix:version", 2)
+    redis.Redis.from_url(redis_url).set("reasonix:version", 3)
     with pytest.raises(StoreDown, match="Upgrade"):
         open_store(redis_url).usage()

@@ -1,0 +1,5 @@
+"""reasonix broker"""
+
+from .command import configure, run
+
+__all__ = ["configure", "run"]
