@@ -8,10 +8,11 @@ from collections.abc import Generator
 from typing import Any
 
 from .. import observe
-from ..chunks import Chunk, Done, Finished
+from ..chunks import Chunk, Compacted, Done, Finished, Restart
 from ..codec import Mismatch
 from ..errors import (
     CancelledError,
+    ContextOverflowError,
     DeadlineError,
     OutputError,
     ReasonixError,
@@ -26,7 +27,9 @@ from ..routing.ledger import Ledger
 from ..routing.replay import Replayer
 from ..transport.cancel import LinkedEvent
 from . import history
+from .compaction import Compactor
 from .output import Output, refuse_cut_off
+from .partial import Partials
 from .plan import Plan
 from .tools.calls import answer_calls
 from .tools.context import Approve, Scope
@@ -61,7 +64,12 @@ class Run:
         self._replayer = Replayer(
             plan.providers, plan.replay, self._stop, self._ledger, prefill=prefill
         )
+        self._compactor = (
+            Compactor(plan.compact, self._replayer, self._stop) if plan.compact else None
+        )
+        self._partials = Partials(output.wrapped) if partial and output else None
         self._messages = list(template.messages)
+        self._shown = False  # Whether the caller has a part of a turn that is not whole.
         self._turns = 0
 
     def chunks(self) -> Generator[Chunk, None, None]:
@@ -84,8 +92,9 @@ class Run:
         while True:
             yield from self._answer_calls()
             if steps == plan.max_steps:
+                doing = "pauses" if is_paused(self._messages[-1]) else "calls tools"
                 raise StepLimitError(
-                    f"the model still calls tools after {steps} turns. "
+                    f"the model still {doing} after {steps} turns. "
                     "Raise max_steps, or run this error's messages to go on."
                 )
             reply = yield from self._turn()
@@ -117,7 +126,50 @@ class Run:
             raise CancelledError("the run was cancelled")
 
     def _turn(self) -> Generator[Chunk, None, Reply]:
+        if self._compactor is not None:
+            return self._turn_that_fits(self._compactor)
+        if self._partials is not None:
+            return self._watched(self._request())
         return self._replayer.turn(self._request())
+
+    def _turn_that_fits(self, compactor: Compactor) -> Generator[Chunk, None, Reply]:
+        shorter = compactor.if_near_limit(self._request(), self._messages)
+        while True:
+            if shorter is not None:
+                self._messages = shorter
+                yield Compacted(tuple(shorter))
+            request = self._request()
+            try:
+                reply = yield from self._watched(request)
+            except ContextOverflowError as error:
+                overflow = error
+            else:
+                compactor.note_turn(request, reply)
+                return reply
+            shorter = compactor.shorter(request, self._messages)
+            if shorter is None:
+                raise overflow
+            if self._shown:
+                yield from self._passed_on(Restart(2, overflow))
+
+    def _watched(self, request: Request) -> Generator[Chunk, None, Reply]:
+        self._shown = False
+        if self._partials is not None:
+            self._partials.begin_turn(continued=is_paused(self._messages[-1]))
+        with contextlib.closing(self._replayer.turn(request)) as chunks:
+            while True:
+                try:
+                    chunk = next(chunks)
+                except StopIteration as end:
+                    reply: Reply = end.value
+                    return reply
+                yield from self._passed_on(chunk)
+
+    def _passed_on(self, chunk: Chunk) -> Generator[Chunk, None, None]:
+        self._shown = not isinstance(chunk, Restart)
+        yield chunk
+        if self._partials is not None:
+            yield from self._partials.after(chunk)
 
     def _request(self) -> Request:
         return self._plan.request(self._template, self._messages, first=self._turns == 0)
@@ -126,8 +178,9 @@ class Run:
         answer, output = history.last_answer(self._messages), None
         if self._output is not None:
             refuse_cut_off(reply)
-            output = self._output.read(answer).value
-        yield from ()
+            output, data = self._output.read(answer)
+            if self._partials is not None:
+                yield from self._partials.whole(data)
         text = "".join(piece.text for piece in answer)
         usage, by_model = self._ledger.usage, self._ledger.usage_by_model
         return Result(text, output, self._messages, reply.finish_reason, usage, by_model)
