@@ -38,7 +38,7 @@ def _optional(amount: Optional[Dollars]) -> Optional[Decimal]:
 
 @attrs.frozen
 class Price:
-    """US dollars for a million tokens. Each is kept as a `~decimal.Decimal`.
+    """US dollars for a million tokens. Each is kept as a ``Decimal``.
 
     ``cached`` is for input that is read from the prompt cache, and ``cache_write`` for input that
     is written to it. Left out, they are ``input``.

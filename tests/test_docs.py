@@ -12,7 +12,7 @@ import pytest
 
 import reasonix
 from reasonix import cli
-from reasonix.config.presets import PRESETS
+from reasonix.config.clouds import VENDORS
 from reasonix.testing import call
 
 from .observe import PDF, PNG
@@ -47,9 +47,10 @@ def plausible(request):
 @pytest.fixture(autouse=True)
 def every_vendor_is_scripted(clean_environment, server, monkeypatch, tmp_path):
     server.play(plausible)
-    for vendor in ("openai", "anthropic", "gemini", "deepseek"):
+    for vendor in ("openai", "anthropic", "gemini", "deepseek", "bedrock", "vertex", "voyage"):
         monkeypatch.setenv(f"{vendor.upper()}_BASE_URL", server.url)
         monkeypatch.setenv(f"{vendor.upper()}_API_KEY", "test-key")
+    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "test-key")
     monkeypatch.chdir(tmp_path)
     for name, data in {"chart.png": PNG, "report.pdf": PDF, "reviews.csv": b"text\nGreat!"}.items():
         Path(name).write_bytes(data)
@@ -94,7 +95,7 @@ def test_help_texts_are_the_programs(capsys, monkeypatch):
 
 
 def test_the_config_example(config, monkeypatch):
-    config(*blocks("vendors.rst", "toml"))
+    config(blocks("config.rst", "toml")[0])
     monkeypatch.setenv("GROQ_API_KEY", "test-key")
     assert reasonix.connect("fast").name == "groq/openai/gpt-oss-20b"
 
@@ -106,7 +107,7 @@ def test_the_frames_in_the_protocol_load():
 
 
 def test_every_preset_and_public_name_is_in_the_manual():
-    for vendor, preset in PRESETS.items():
+    for vendor, preset in VENDORS.items():
         row = rf"^``{vendor}`` +``{preset.key_variables[0]}``"
         assert vendor == "broker" or re.search(row, PAGES["vendors.rst"], re.M)
     listed = set(re.findall(r":: (\w+)$", PAGES["api.rst"], re.M))

@@ -10,6 +10,7 @@ import socket
 import time
 from typing import Any
 
+import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 from urllib3.connection import HTTPConnection, HTTPSConnection
@@ -34,6 +35,7 @@ class _Response(http.client.HTTPResponse):
 
 class _Connection(HTTPConnection):
     response_class = _Response
+    _held: bytearray | None = None
 
     def _new_conn(self) -> socket.socket:
         mine = handle.current.get()
@@ -57,7 +59,29 @@ class _Connection(HTTPConnection):
                     sock.close()
         raise failure
 
+    def request(self, *args: Any, **options: Any) -> None:
+        """A small body goes out with its head: one packet, and one wake-up of the server."""
+        self._held = bytearray()
+        try:
+            super().request(*args, **options)
+            self._flush()
+        finally:
+            self._held = None
+
     def send(self, data: Any) -> None:
+        if self._held is not None and len(self._held) + len(data) <= PIECE:
+            self._held += data
+        else:
+            self._flush()
+            self._send_now(data)
+
+    def _flush(self) -> None:
+        # Holding ends first, since sending may connect, and send a proxy's CONNECT through us.
+        held, self._held = self._held, None
+        if held:
+            self._send_now(held)
+
+    def _send_now(self, data: Any) -> None:
         if self.sock is not None:  # From the pool.
             handle.current.get().attach(self.sock.fileno())
         # In pieces, because a timeout bounds a whole sendall, however steadily it advances.
@@ -103,6 +127,19 @@ class Adapter(HTTPAdapter):
     def __init__(self) -> None:
         super().__init__(pool_maxsize=MAX_IDLE_CONNECTIONS)
         self.poolmanager.pool_classes_by_scheme = _POOLS
+        self._last: tuple[Any, Any] = (None, None)
+
+    def get_connection_with_tls_context(self, request: Any, *args: Any, **options: Any) -> Any:
+        """Finding the pool is a tenth of a short call's cost, and our session's settings stay."""
+        url, pool = self._last
+        if url != request.url or pool.pool is None:
+            pool = super().get_connection_with_tls_context(request, *args, **options)
+            self._last = request.url, pool
+        return pool
+
+    def build_response(self, req: Any, resp: Any) -> requests.Response:
+        resp._original_response = None  # Else requests parses cookies twice, which we never keep.
+        return super().build_response(req, resp)
 
     def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
         manager = super().proxy_manager_for(proxy, **options)

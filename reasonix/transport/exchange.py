@@ -211,6 +211,9 @@ class Exchange(Generic[T]):
             self._attempt.handle.detach()
             if trace:
                 trace.end(outcome)
+        # Done comes only now, when the connection is back in its pool and the trace is written.
+        if batch := self._attempt.decoder.take():
+            yield batch, 0
         if outcome is not None:
             raise outcome
 

@@ -58,11 +58,11 @@ class Reader(Generic[T]):
         self._broke: str | None = None
 
     def batches(self, using: Sessions) -> Batches[T]:
-        """Send the request, and yield what each read brings."""
+        """Send the request, and yield what each read brings. The decoder keeps the last items."""
         attempt = self._attempt
         call, decoder, handle = attempt.call, attempt.decoder, attempt.handle
         body = self._send(using)
-        attempt.has_head, failure = True, None
+        attempt.has_head = True
         try:
             if (descriptor := body.descriptor()) is not None:
                 handle.attach(descriptor)
@@ -75,17 +75,11 @@ class Reader(Generic[T]):
             decoder.begin(head)
             yield [], 0
             yield from self._read_answer(body)
-        except ReasonixError as error:
-            failure = error
         except GeneratorExit:
             handle.cut()
             raise
         finally:
             body.close(unharmed=handle.detach())
-        if batch := decoder.take():  # Done comes after the connection is back in its pool.
-            yield batch, 0
-        if failure is not None:
-            raise failure
 
     def _send(self, using: Sessions) -> Body:
         attempt = self._attempt
