@@ -32,7 +32,7 @@ _LOGINS = {
 #: By the names of the libraries' exceptions, what they are to us. The rest are refusals.
 _MISSING = r"DefaultCredentials|NoCredentials|PartialCredentials|ProfileNotFound|Unavailable|Import"
 _UNREACHABLE = r"Transport|Connect|Timeout|ServiceRe(quest|sponse)"
-_TOKEN_LIKE = re.compile(r"[\w+/=~.-]{20,}")
+_TOKEN_LIKE = re.compile(r"(https?://[\w./-]+)|[\w+/=~.-]{20,}")
 
 
 def require(extra: str, vendor: str, otherwise: str) -> None:
@@ -73,9 +73,9 @@ class _Source:
 
 
 def _unless_word(match: re.Match[str]) -> str:
-    """A long run of characters is taken for a secret, unless it is a name in one letter case."""
+    """A long run of characters is taken for a secret, unless it is a name or a URL's start."""
     word = re.fullmatch(r"[A-Z_.]+|[A-Za-z][a-z_./-]+|(?:[A-Z][a-z]+)+\.?", match[0])
-    return match[0] if word else "[redacted]"
+    return match[0] if word or match[1] else "[redacted]"
 
 
 class _AwsSource(_Source):
