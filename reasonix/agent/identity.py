@@ -84,14 +84,17 @@ def _encoded(node: Any, tagged: bool, known: dict[int, str]) -> str:
     """Encode as `dumps` does: it tags a dict, unless that is inside one of our values."""
     if not isinstance(node, (dict, list, tuple)):
         return json.dumps(node)
-    if id(node) not in known:
-        if isinstance(node, dict):
-            pairs = (f"{json.dumps(k)}:{_encoded(v, tagged, known)}" for k, v in node.items())
-            text = "{" + ",".join(pairs) + "}"
-            text = f'{{"type":"dict","items":{text}}}' if tagged else text
-        else:
-            text = "[" + ",".join(_encoded(item, tagged, known) for item in node) + "]"
-        if len(text) > MAX_RELEASED_TEXT:
-            raise OverflowError
-        known[id(node)] = text
+    if id(node) in known:
+        return known[id(node)]
+    if isinstance(node, dict):
+        opening, closing = ('{"type":"dict","items":{', "}}") if tagged else ("{", "}")
+        items = [(f"{json.dumps(name)}:", item) for name, item in node.items()]
+    else:
+        opening, closing, items = "[", "]", [("", item) for item in node]
+    pieces = [opening]
+    for place, (label, item) in enumerate(items):
+        pieces += ["," if place else "", label, _encoded(item, tagged, known)]
+    if sum(map(len, pieces)) > MAX_RELEASED_TEXT:
+        raise OverflowError
+    known[id(node)] = "".join([*pieces, closing])
     return known[id(node)]

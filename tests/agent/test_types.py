@@ -247,6 +247,11 @@ def test_a_tool_cannot_change_the_history_through_its_arguments():
         (Optional[Place], '{"value": null}', None),
         (str, '{"value": "a"}', "a"),
         (str, "plain", "plain"),
+        (str, 'Hm.</think>{"value": "a"}', "a"),
+        (list[int], "Maybe ```[1]```?</think>\n[2]", [2]),
+        (list[int], "Maybe ```[1]```?</think>\n```json\n[2]\n```", [2]),
+        (list[str], '```\n["</think>"]\n```', ["</think>"]),
+        (list[Place], '{"value": "[{\\"city\\": \\"[1]\\"}]"}', [{"city": "[1]"}]),
         (str, 'Say\n```\n"a"\n```', 'Say\n```\n"a"\n```'),
         (list[int], "```json\n[1]\n```\nUse:\n```sh\nrun\n```", [1]),
         ({"type": "array", "items": {"type": "integer"}}, "[1]", [1]),
@@ -273,3 +278,28 @@ def test_an_answer_that_is_wrong_or_cut_is_an_output_error(reply, requests):
         Agent(provider, repairs=1).run("hi", output=Place)
     assert caught.value.text == caught.value.messages[-1].text != ""
     assert len(provider.requests) == requests
+
+
+def test_a_draft_in_the_reasoning_is_not_taken_for_the_answer():
+    provider = ScriptedProvider("Maybe ```[1]```?</think>I do not know.")
+    with pytest.raises(reasonix.OutputError):
+        Agent(provider, repairs=0).run("hi", output=list[int])
+
+
+def test_commentary_is_in_the_text_but_not_in_the_output():
+    layout = [{"text": 4, "with": {"phase": "commentary"}}, {"text": 3}]
+    reply = reasonix.Reply(reasonix.Message("assistant", "[1] [2]", state={"layout": layout}))
+
+    class Commenting(reasonix.Provider):
+        def open(self, request, cancel):
+            return [reasonix.Done(reply)]
+
+    result = Agent(Commenting()).run("hi", output=list[int])
+    assert (result.text, result.output) == ("[1] [2]", [2])
+
+
+def test_a_schema_that_cannot_be_checked_is_refused_before_it_is_paid_for():
+    provider = ScriptedProvider("{}")
+    with pytest.raises(reasonix.ConfigError, match="not in it"):
+        Agent(provider).run("hi", output={"properties": {"a": {"$ref": "#/none"}}})
+    assert not provider.requests

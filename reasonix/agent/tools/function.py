@@ -30,7 +30,7 @@ class FunctionTool:
             raise ConfigError(f"an agent's tools are functions, not {type(function).__name__}")
         self.function = function
         layers = _Layers(function)
-        name, self.bound = layers.name, layers.keywords
+        name = layers.name
         check_name(name)
         refuse_async(function, f"the tool {name}")
         try:
