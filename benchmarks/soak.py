@@ -1,10 +1,12 @@
 """python -m benchmarks.soak [STREAMS [SEED]]: random faults from 64 threads, and nothing left over.
 
-Half the streams go through a broker in this process, so that its leaks would show too.
+Half the plain streams go through a broker in this process, so that its leaks would show too. One
+in five is a whole run of an agent instead: see `soak_routing`.
 """
 
 import collections
 import concurrent.futures
+import contextlib
 import faulthandler
 import gc
 import json
@@ -13,13 +15,17 @@ import random
 import sys
 import threading
 import time
+import traceback
 
 import reasonix
 from reasonix.broker import Broker
 
 from .harness import TOKEN, vendor
+from .soak_routing import Stage
 
 THREADS, HANG = 64, 120
+#: The threads that belong to one stream.
+PASSING = ("reasonix-reader", "reasonix-hedge", "reasonix-run")
 #: What the server does, and what a caller that reads to the end must get.
 ENDS = {None: "whole", "cut": "eof", "reset": "reset", "fail": "upstream", "hang": "idle"}
 
@@ -95,16 +101,19 @@ def soak(url, seeds):
                 return
             started[threading.get_ident()] = time.monotonic()
             try:
-                outcome = one_stream(providers, seed, timers)
+                outcome = one_stream(providers, seed, timers) if seed % 5 else stage.run(seed)
             except BaseException as error:  # noqa: BLE001
                 outcome = "WRONG"
-                print(f"stream {seed}: {error!r}", flush=True)
+                line = traceback.extract_tb(error.__traceback__)[-1].line
+                print(f"stream {seed}: {error!r} at {line}", flush=True)
             del started[threading.get_ident()]
             with lock:
                 outcomes[outcome] += 1
 
     started = {}
-    with Broker(direct, token=TOKEN) as broker, concurrent.futures.ThreadPoolExecutor(16) as timers:
+    with contextlib.ExitStack() as stack:
+        broker, stage = map(stack.enter_context, [Broker(direct, token=TOKEN), Stage()])
+        timers = stack.enter_context(concurrent.futures.ThreadPoolExecutor(16))
         remote = {"base_url": broker.url, "api_key": TOKEN}
         providers = {n: (p, reasonix.connect(f"broker/{n}", **remote)) for n, p in direct.items()}
         workers = [threading.Thread(target=work, daemon=True) for _ in range(THREADS)]
@@ -118,7 +127,10 @@ def soak(url, seeds):
         gc.collect()
         time.sleep(1)
         # Before the broker closes, which would end whatever it had leaked.
-        outcomes["WRONG"] += sum(t.name == "reasonix-reader" for t in threading.enumerate())
+        if left := [thread.name for thread in threading.enumerate() if thread.name in PASSING]:
+            print(f"threads that outlived their streams: {left}")
+        outcomes["WRONG"] += len(left)
+        outcomes.update(stage.audit())
         for pair in providers.values():
             for provider in pair:
                 provider.close()

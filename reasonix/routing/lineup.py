@@ -37,6 +37,8 @@ class Attempt:
         self.visit = visit
         self.resting = resting
         self.error: ReasonixError | None = None
+        #: It has spoken, so nobody can take its place. It may still have to rejoin its stream.
+        self.serving = False
         self.ledger = _AttemptLedger(lineup.ledger)
         self.cancel = with_terms(lineup.cancel, pace=self, account=self.ledger)
         self._lineup = lineup
@@ -49,13 +51,12 @@ class Attempt:
 
     def charge_as_loser(self, request: Request) -> None:
         """Charge for its input now: its thread may outlast the winner's whole answer."""
-        provider = self.member.provider
-        usage = estimate.usage(request, provider.price) if self._in_flight else None
-        self.ledger.close(provider.name, usage)
+        usage = estimate.usage(request, self.member.price) if self._in_flight else None
+        self.ledger.close(self.member.provider.name, usage)
 
     def failed(self, error: ReasonixError, seconds: float | None) -> bool:
         self._in_flight = False
-        if seconds is None or not self._lineup.may_retry(self):
+        if seconds is None or not (self.serving or self._lineup.may_retry(self)):
             return False
         return self._pace is None or self._pace.failed(error, seconds)
 
@@ -155,13 +156,13 @@ class Lineup:
 
     def may_retry(self, attempt: Attempt) -> bool:
         """Only the last does. While one was well, those at rest do not count."""
-        if attempt is not self._attempts[-1] or self._retrier not in (None, attempt):
+        if self._retrier not in (None, attempt):
             return False
         rivals = [m for m in self._untried if attempt.resting or not m.health.resting]
-        if any(self._is_able(member.provider) for member in rivals):
-            return False
-        self._retrier = attempt
-        return True
+        last = attempt is self._attempts[-1] and not any(self._is_able(m.provider) for m in rivals)
+        # If another's rest has ended meanwhile, the right to retry passes on with the request.
+        self._retrier = attempt if last else None
+        return last
 
     def error(self) -> ReasonixError:
         """Return the error of a request that nobody answered."""

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 
 from ..messages import Message
+from ..prices import Price
 from ..providers.http import HTTPProvider
 from ..providers.provider import Provider
 from ..request import Request
@@ -20,6 +21,13 @@ class Member:
         #: Whose signatures it takes. Behind a broker or a wrapper, only its answers tell.
         self.vendors = _vendors_of(provider)
         self.last_picked = 0
+
+    @property
+    def price(self) -> Price | None:
+        """As far as it is known without asking: a broker that is slow to answer is slow to tell."""
+        known = hasattr(self.provider, "known_price")
+        price: Price | None = getattr(self.provider, "known_price" if known else "price")
+        return price
 
     def learn_from(self, answer: Message) -> None:
         if vendor := _signer(answer):

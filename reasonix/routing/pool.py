@@ -169,7 +169,7 @@ def rests(provider: Provider) -> list[tuple[str, bool]]:
 def _passed_on(lineup: Lineup, attempt: Attempt, begun: Begun) -> Generator[Any, None, None]:
     """Yield None, and then the member's chunks. Note how they end."""
     chunk, chunks = begun
-    visit = attempt.visit
+    visit, attempt.serving = attempt.visit, True
     try:
         visit.answered()
         try:

@@ -169,3 +169,16 @@ def test_a_brokers_client_sees_what_the_loser_cost(serve):
         with remote:
             result = Agent(remote).run("hi")
     assert (result.text, result.usage.cost, result.usage.estimated) == ("fast", 20, True)
+
+
+def test_a_loser_is_not_asked_for_its_price():
+    class Slow(reasonix.Provider):
+        known_price = DOLLAR
+        price = property(lambda self: pytest.fail("that would hold up the winner"))
+
+        def open(self, request, cancel):
+            cancel.wait(PATIENCE)
+            raise reasonix.CancelledError()
+
+    pool = Pool([Slow(), model("b", "b", price=DOLLAR)], hedge=0)
+    assert pool.complete("hi").usage.cost == 20

@@ -1,4 +1,5 @@
 import gc
+import os
 import pickle
 import threading
 
@@ -107,6 +108,15 @@ def test_the_last_that_is_well_retries_before_one_at_rest_is_asked(serve):
     assert Seen(lambda: pool.stream("hi")).error.status == 502
     assert asked(first, second) == [2, 6]
     assert served(pool, 2) == ["first"] * 2  # It answered, so it is well again.
+
+
+def test_a_member_whose_rest_ends_takes_over_from_one_that_is_retrying(serve, clock):
+    def time_passes(*wait):
+        clock.now += 31
+
+    first, second = serve(refuse(503), refuse(503), "first"), serve("second", refuse(503))
+    pool = Pool([first.connect(), second.connect(retry=Retry(delay=0, notify=time_passes))])
+    assert served(pool, 2) == ["second", "first"] and asked(first, second) == [3, 3]
 
 
 @pytest.mark.parametrize(
@@ -365,3 +375,27 @@ def test_a_pickled_pool_keeps_its_settings_and_forgets_who_rests(serve, monkeypa
 def test_bad_arguments_are_named(members, options):
     with pytest.raises(ConfigError, match=next(iter(options), "list of")):
         Pool(members, **options)
+
+
+def test_a_member_that_has_spoken_may_retry_to_rejoin_its_stream(serve):
+    class Rejoins(reasonix.Provider):
+        def open(self, request, cancel):
+            yield reasonix.Text("half, ")
+            yield from rest.stream(request, cancel=cancel)
+
+    rest = serve(refuse(503), "whole").connect()
+    assert Seen(Pool([Rejoins(), model("b", "b")]).stream("hi")).text == "half, whole"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_is_not_held_by_its_parents_streams():
+    pool = Pool([model("a", "a"), model("b", "b")], balance=True)
+    held = pool.stream("hi")
+    if (pid := os.fork()) == 0:
+        try:
+            held.close()
+            os._exit(served(pool, 3) != list("aba"))
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0 and served(pool, 2) == ["b", "b"]
