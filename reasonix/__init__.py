@@ -60,9 +60,11 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from .agent import Agent
+    from .agent import Agent, Context, tool
     from .batch import run_many
     from .codec import dumps, loads
+    from .routing.cached import Cached
+    from .routing.pool import Pool
 else:
 
     def __getattr__(name):
@@ -76,12 +78,12 @@ else:
 
 
 __all__ = [
-    "APIError", "Agent", "ApprovalPending", "AuthError", "CancelledError", "Chunk", "Citation",
-    "Compacted", "ConfigError", "ConnectError", "ContextOverflowError", "CostLimitError",
-    "DeadlineError", "Done", "Embeddings", "File", "Finished", "Image", "InvalidToolCall",
-    "Logprob", "Message", "Outcome", "OutputError", "PartialOutput", "Price", "ProtocolError",
-    "Provider", "RateLimitError", "Reasoning", "ReasonixError", "Reply", "Request", "Restart",
-    "Result", "Retry", "StepLimitError", "StreamInterruptedError", "Text", "Timeouts", "Tool",
-    "ToolCall", "ToolCallDelta", "ToolCallStart", "ToolError", "ToolResult", "UnknownModelError",
-    "Usage", "__version__", "connect", "dumps", "loads", "run_many",
+    "APIError", "Agent", "ApprovalPending", "AuthError", "Cached", "CancelledError", "Chunk",
+    "Citation", "Compacted", "ConfigError", "ConnectError", "Context", "ContextOverflowError",
+    "CostLimitError", "DeadlineError", "Done", "Embeddings", "File", "Finished", "Image",
+    "InvalidToolCall", "Logprob", "Message", "Outcome", "OutputError", "PartialOutput", "Pool",
+    "Price", "ProtocolError", "Provider", "RateLimitError", "Reasoning", "ReasonixError", "Reply",
+    "Request", "Restart", "Result", "Retry", "StepLimitError", "StreamInterruptedError", "Text",
+    "Timeouts", "Tool", "ToolCall", "ToolCallDelta", "ToolCallStart", "ToolError", "ToolResult",
+    "UnknownModelError", "Usage", "__version__", "connect", "dumps", "loads", "run_many", "tool",
 ]  # fmt: skip

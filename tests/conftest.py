@@ -1,5 +1,6 @@
 import os
 import re
+import socket
 import ssl
 
 import hypothesis
@@ -7,6 +8,7 @@ import pytest
 import trustme
 
 from reasonix.testing import ScriptedServer
+from reasonix.transport.address import is_loopback
 
 from .sockets import RawServer, redis_server
 
@@ -33,6 +35,32 @@ def clean_environment(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    # No cloud library may search for credentials, here or in a process that a test starts.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG"):
+        monkeypatch.setenv(name, str(tmp_path / "no-cloud"))
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """Fails a test that would connect elsewhere, before it does. Live tests name their server."""
+    strays = []
+
+    def guarded(connect):
+        def to_loopback(sock, address):
+            if isinstance(address, tuple) and not is_loopback(address[0]):
+                strays.append(address)
+                raise ConnectionRefusedError(f"a test must not reach {address}")
+            return connect(sock, address)
+
+        return to_loopback
+
+    if "REASONIX_LIVE_URL" not in os.environ:
+        for name in ("connect", "connect_ex"):
+            monkeypatch.setattr(socket.socket, name, guarded(getattr(socket.socket, name)))
+    yield
+    assert not strays
 
 
 @pytest.fixture

@@ -47,10 +47,9 @@ def plausible(request):
 @pytest.fixture(autouse=True)
 def every_vendor_is_scripted(clean_environment, server, monkeypatch, tmp_path):
     server.play(plausible)
-    for vendor in ("openai", "anthropic", "gemini", "deepseek", "bedrock", "vertex", "voyage"):
+    for vendor in ("openai", "anthropic", "gemini", "deepseek", "voyage"):
         monkeypatch.setenv(f"{vendor.upper()}_BASE_URL", server.url)
         monkeypatch.setenv(f"{vendor.upper()}_API_KEY", "test-key")
-    monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "test-key")
     monkeypatch.chdir(tmp_path)
     for name, data in {"chart.png": PNG, "report.pdf": PDF, "reviews.csv": b"text\nGreat!"}.items():
         Path(name).write_bytes(data)

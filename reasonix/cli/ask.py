@@ -63,7 +63,10 @@ def _ask(args: argparse.Namespace, agent: Agent) -> int:
 
 def _question(args: argparse.Namespace) -> Message:
     attached = [attach(source) for source in args.attach]
-    parts = [" ".join(args.prompt), textfile.read(args.prompt_file) if args.prompt_file else ""]
+    parts = [
+        " ".join(args.prompt),
+        textfile.read(args.prompt_file, sure=True) if args.prompt_file else "",
+    ]
     if sys.stdin is not None and not sys.stdin.isatty():
         parts.append(textfile.decode(sys.stdin.buffer.read()))
     text = "\n\n".join(part for part in parts if part.strip())

@@ -55,7 +55,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_schema_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--schema", metavar="FILE", help="JSON Schema of the answer, or its text")
+    parser.add_argument(
+        "--schema",
+        help='fields, such as "mood: happy|sad, stars: int"; or a JSON Schema or its file',
+    )
 
 
 def provider_from(
@@ -111,6 +114,10 @@ def agent_from(
 def schema_from(args: argparse.Namespace) -> dict[str, Any] | None:
     if args.schema is None:
         return None
+    from . import short_schema
+
+    if short_schema.is_short(args.schema):
+        return short_schema.parse(args.schema)
     inline = args.schema.lstrip().startswith("{")
     text, name = (args.schema, "--schema") if inline else (textfile.read(args.schema), args.schema)
     try:

@@ -15,7 +15,7 @@ from .attempt import Attempt
 from .call import Call, Decoder
 from .exchange import Exchange
 from .policy import Retry, Timeouts
-from .retry import back_off, next_wait, out_of_time, take_turn
+from .retry import back_off, cancelled, next_wait, out_of_time
 from .sessions import Sessions
 from .terms import terms_of
 
@@ -97,7 +97,8 @@ class Client:
                 began = time.monotonic()
                 pace.wait(cancel)
                 deadline += time.monotonic() - began  # Waiting for a turn is not the call's time.
-            take_turn(call.name, cancel)
+            if cancel.is_set():
+                raise cancelled(call.name)
             if time.monotonic() > deadline:
                 raise out_of_time(call.name)
         return result

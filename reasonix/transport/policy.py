@@ -15,7 +15,7 @@ from ..pickles import with_later_fields
 class Retry:
     """How often to try. ``attempts`` counts the first.
 
-    Wait *n* lasts ``min(max_delay, delay * 2**(n-1)) * uniform(0.5, 1)`` seconds, or as long as
+    Wait *n* lasts ``min(max_delay, delay * 2**(n-1)) * uniform(0.5, 1)`` seconds, or longer if
     the server asks. ``notify(n, error, seconds)`` is called before it, on the caller's thread.
     """
 

@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-import contextvars
 import random
 import threading
 import time
-from typing import Protocol
 
-from ..errors import APIError, CancelledError, DeadlineError, RateLimitError, ReasonixError
+from ..errors import APIError, CancelledError, DeadlineError, ReasonixError
 from ..observe import event, log, summary
 from .policy import Retry
 
 MAX_RETRY_AFTER = 60.0
-
-
-class Pacer(Protocol):
-    """Spaces out the requests of many threads."""
-
-    def wait(self, cancel: threading.Event) -> None: ...
-
-    def hold(self, seconds: float) -> None: ...
-
-
-#: Set by a batch for its workers, so that it sees retries through any wrapper around a provider.
-pacer: contextvars.ContextVar[Pacer | None] = contextvars.ContextVar("pacer", default=None)
 
 
 def next_wait(retry: Retry, attempt: int, error: ReasonixError) -> float | None:
@@ -35,8 +21,6 @@ def next_wait(retry: Retry, attempt: int, error: ReasonixError) -> float | None:
         return None
     longest = min(retry.max_delay, retry.delay * 2.0 ** min(attempt - 1, 64))
     seconds = max(longest * random.uniform(0.5, 1), asked or 0)  # Gemini rounds down, to 0.
-    if isinstance(refusal, RateLimitError) and (shared := pacer.get()):
-        shared.hold(seconds)
     return seconds if attempt < retry.attempts else None
 
 
@@ -59,14 +43,6 @@ def back_off(
         raise cancelled(name)
     if left <= seconds:
         raise out_of_time(name) from error
-
-
-def take_turn(name: str, cancel: threading.Event) -> None:
-    """Wait until the batch that this thread works for, if any, allows another request."""
-    if shared := pacer.get():
-        shared.wait(cancel)
-    if cancel.is_set():
-        raise cancelled(name)
 
 
 def cancelled(name: str) -> CancelledError:
