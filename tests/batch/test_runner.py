@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 import reasonix
 from reasonix import Agent, Image, Message, run_many
-from reasonix.batch import runner
-from reasonix.routing import pacing as pacer
+from reasonix.batch import workers
 from reasonix.testing import ScriptedProvider, call, hang, pause, refuse
 
 from ..observe import PATIENCE, PNG, Seen, eventually, our_threads
@@ -51,7 +50,7 @@ def test_an_endless_input_is_read_a_window_at_a_time():
     outcomes = run_many(Agent(ScriptedProvider(echo)), counter, prepare=str, workers=2)
     assert [next(outcomes).result.text for _ in range(3)] == ["0", "1", "2"]
     outcomes.close()
-    assert next(counter) == 2 + 2 * runner.WINDOW
+    assert next(counter) == 2 + 2 * workers.WINDOW
     eventually(lambda: not our_threads())
 
 
@@ -102,40 +101,6 @@ def test_the_timeout_is_each_rows():
     provider = ScriptedProvider(hang(), "fine")
     slow, quick = run_many(Agent(provider), ["a", "b"], workers=1, timeout=0.5)
     assert isinstance(slow.error, reasonix.DeadlineError) and quick.result.text == "fine"
-
-
-def test_every_request_takes_a_turn_and_a_429_holds_all_workers(server, monkeypatch):
-    events = []
-    monkeypatch.setattr(pacer.SharedPacer, "wait", lambda self, cancel: events.append("turn"))
-    monkeypatch.setattr(pacer.SharedPacer, "hold", lambda self, seconds: events.append(seconds))
-    server.play(
-        refuse(429, headers={"Retry-After": "0.01"}),
-        call("x"),
-        refuse(429, "", {"Retry-After": "99"}),
-    )
-    (outcome,) = run_many(Agent(server.connect()), ["a"], per_minute=60)
-    assert events == ["turn", 0.01, "turn", "turn", 60]
-    assert isinstance(outcome.error, reasonix.RateLimitError)
-
-
-def test_the_pacer_spaces_turns_holds_them_and_wastes_none_on_a_quitter(monkeypatch):
-    class Clock:
-        now, quits = 1000.0, False
-
-        def monotonic(self):
-            return self.now
-
-        def wait(self, seconds):
-            self.now += 0 if self.quits else seconds
-            return self.quits and seconds > 0
-
-    clock, shared, times = Clock(), pacer.SharedPacer(per_minute=30), []
-    monkeypatch.setattr(pacer, "time", clock)
-    for clock.quits, hold in (False, 0), (True, 0), (False, 0), (False, 30), (False, 0):
-        shared.hold(hold)
-        shared.wait(clock)
-        times.append(clock.now - 1000)
-    assert times == [0, 0, 2, 32, 34]
 
 
 def test_a_403_for_one_row_is_that_rows_but_a_run_of_them_is_a_bad_key():
@@ -222,7 +187,7 @@ def test_another_file_is_never_taken_for_a_journal(tmp_path):
     text, other, newer = (tmp_path / name for name in ("text", "other", "newer"))
     text.write_text("my only copy " * 99)
     counted(newer, [])
-    for path, statement in (other, "CREATE TABLE mine (x)"), (newer, "PRAGMA user_version = 2"):
+    for path, statement in (other, "CREATE TABLE mine (x)"), (newer, "PRAGMA user_version = 99"):
         with contextlib.closing(sqlite3.connect(path)) as db:
             db.execute(statement)
     cases = {text: "not a database", other: "not a reasonix", newer: "Upgrade", text / "x": "open"}

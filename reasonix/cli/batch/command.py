@@ -6,80 +6,167 @@ import argparse
 import collections
 import contextlib
 import itertools
-import sys
+import threading
+from collections.abc import Iterator
 
-import tqdm
-
-from ...batch import run_many
-from ...errors import ReasonixError
+from ...batch.forecast import survey
+from ...batch.plan import Plan
+from ...batch.runner import outcomes
+from ...batch.vendor.jobs import JobsRunning
+from ...batch.vendor.run import VendorRun
+from ...checks import check_count, check_number
+from ...errors import ConfigError, CostLimitError, ReasonixError
+from ...formats import textfile
+from ...routing.ledger import Ledger
+from ...transport.policy import Timeouts
 from .. import options
-from ..terminal import note
-from .report import Report, check_output, status_of
-from .table import Table, add_input_flags
-from .template import Template
+from ..terminal import dollars, note
+from . import dry_run
+from .progress import Progress
+from .prompts import Prompts
+from .report import Report, check_output
+from .streak import Streak
+from .table import Row, Table, add_input_flags
+
+#: Seconds that a row may go without output.
+STALL = 15 * 60.0
+#: The exit code for jobs that still run: sysexits.h's "try again later".
+STILL_RUNNING = 75
+
+_KEPT = "Finished rows are kept: the same command goes on from here."
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add, prompt = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("--prompt", help="with placeholders, such as {text}")
+    prompt.add_argument("--prompt-file", metavar="FILE", help="the same, from a file")
+    add("-o", "--output", required=True, help="a .csv, .tsv, .xlsx or .jsonl file")
     add_input_flags(parser)
-    parser.add_argument("--prompt", required=True, help="with placeholders, such as {text}")
-    parser.add_argument("-o", "--output", required=True, help="a .csv, .tsv or .jsonl file")
+    add("--attach", metavar="PATH", action="append", help="an image or PDF, such as {photo}")
     options.add_model_flags(parser)
     options.add_schema_flag(parser)
-    parser.add_argument("--workers", metavar="N", type=int, default=8, help="default: %(default)s")
-    parser.add_argument("--per-minute", metavar="N", type=float, help="the most requests a minute")
+    add("--workers", metavar="N", type=int, default=8, help="default: %(default)s")
+    add("--per-minute", metavar="N", type=float, help="the most requests a minute")
+    add("--timeout", metavar="SECONDS", type=float, help="the longest that a row may take")
+    add("--stall", metavar="SECONDS", type=float, help=f"or go without output; default: {STALL:g}")
+    add("--keep-going", action="store_true", help="try every row, though all keep failing")
+    add("--dry-run", action="store_true", help="send nothing; show the first prompt and the cost")
+    add("--limit", metavar="N", type=int, help="do only the first rows")
+    add("--max-cost", metavar="DOLLARS", help="stop at this cost")
+    add("--vendor-batch", action="store_true", help="use the vendor's batch API, at its discount")
+    add("--no-wait", action="store_true", help=f"exit with {STILL_RUNNING} while its jobs run")
 
 
 def run(args: argparse.Namespace) -> int:
-    template = Template(args.prompt)
-    table = Table(args.input, template.names, encoding=args.encoding, sheet=args.sheet)
-    schema = options.schema_from(args)
-    journal = f"{args.output}.journal"
-    check_output(args.output, journal, args.input)
-    report = Report(args.output, table, schema)
-    rows, asked = itertools.tee(table)
-    outcomes = run_many(
-        options.agent_from(args, announce=False),
-        asked,
-        prepare=lambda row: template.fill(table.values(row)),
-        output=schema,
-        workers=args.workers,
-        per_minute=args.per_minute,
-        journal=journal,
-    )
-    if table.skipped:
-        note(f"the header is row {table.skipped + 1}; the rows above it are left out")
-    counts: collections.Counter[str] = collections.Counter()
-    first_error = None
-    bar = tqdm.tqdm(total=table.size, unit="row", disable=not sys.stderr.isatty())
+    command = _Command(args)
+    if args.dry_run:
+        command.dry_run()
+        return 0
     try:
-        with bar, contextlib.closing(outcomes):
-            for outcome, row in zip(outcomes, rows):
-                report.write(row, outcome)
-                status = status_of(outcome)
-                counts[status] += 1
-                if status == "failed":
-                    first_error = first_error or outcome.error
-                counts["resumed"] += outcome.resumed
-                usage = getattr(outcome.result or outcome.error, "usage", None)
-                if usage and not outcome.resumed:
-                    counts["tokens"] += usage.input_tokens + usage.output_tokens
-                bar.set_postfix(failed=counts["failed"], tokens=counts["tokens"], refresh=False)
-                bar.update()
+        command.run()
+    except JobsRunning as running:
+        note(f"{running}. The same command collects them.")
+        return STILL_RUNNING
     except KeyboardInterrupt:
-        note("stopped. Finished rows are kept: the same command goes on from here.")
+        note(f"stopped. {'Jobs go on at the vendor. ' if args.vendor_batch else ''}{_KEPT}")
         raise
-    table.check_unchanged()
-    report.save()
-    kinds = ("ok", "truncated", "filtered", "empty", "failed")
-    tally = ", ".join(
-        f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind in ("ok", "failed")
-    )
-    note(
-        f"{table.size} rows: {tally}; {counts['resumed']} resumed; "
-        f"{counts['tokens']} tokens; wrote {args.output}"
-    )
-    if first_error:
-        raise ReasonixError(
-            f"the same command tries the failed rows again. The first: {first_error}"
-        )
+    except CostLimitError as error:
+        raise CostLimitError(f"{error} {_KEPT}") from None
+    finally:
+        command.note_cost()
+    command.summarise()
     return 0
+
+
+class _Command:
+    def __init__(self, args: argparse.Namespace) -> None:
+        _check_flags(args)
+        self._output, self._journal = args.output, f"{args.output}.journal"
+        text = args.prompt
+        if args.prompt_file is not None:
+            text = textfile.read(args.prompt_file, sure=True).strip()
+        prompts, schema = Prompts(text, args.attach or (), args.input), options.schema_from(args)
+        self._table = table = Table(
+            args.input, prompts.names, encoding=args.encoding, sheet=args.sheet
+        )
+        for source in filter(None, (args.input, args.prompt_file)):
+            check_output(args.output, self._journal, source)
+        self._report = Report(args.output, table, schema)
+        self._total = min(table.size, args.limit or table.size)
+        self._ledger = Ledger()
+        streak = None if args.keep_going else Streak(args.workers, self._total)
+        self._progress = Progress(self._total, self._ledger, streak)
+        # An upload gives no output, however well it goes.
+        stall = args.stall or (None if args.vendor_batch else STALL)
+        self._plan = Plan(
+            options.agent_from(args, announce=False, timeouts=Timeouts(stall=stall)),
+            prepare=lambda row: prompts.request(table.values(row)),
+            output=schema,
+            workers=args.workers,
+            per_minute=args.per_minute,
+            journal=self._journal,
+            cancel=self._ledger.carry(threading.Event()),
+            timeout=args.timeout,
+            max_cost=args.max_cost,
+            vendor_batch=args.vendor_batch,
+            wait=not args.no_wait,
+            listener=self._progress,
+        )
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._first_error: Exception | None = None
+        if table.sheet is not None:
+            note(f"reading the sheet {table.sheet}; --sheet chooses another")
+        if table.skipped:
+            note(f"the header is row {table.skipped + 1}; the rows above it are left out")
+
+    def dry_run(self) -> None:
+        if self._plan.vendor_batch:
+            VendorRun(self._plan)  # For its checks.
+        found = survey(self._plan, self._journal, self._rows())
+        dry_run.show(found, self._total, discounted=self._plan.vendor_batch)
+
+    def run(self) -> None:
+        results = outcomes(self._plan, self._rows())
+        with self._progress, contextlib.closing(results):
+            for outcome, row in zip(results, self._rows()):
+                status = self._report.write(row, outcome)
+                self._counts.update({status: 1, "resumed": int(outcome.resumed)})
+                if status == "failed":
+                    self._first_error = self._first_error or outcome.error
+            self._progress.complete(self._counts["failed"])
+        self._table.check_unchanged()
+        self._report.save()
+
+    def note_cost(self) -> None:
+        """It has a line of its own, since scripts read the summary."""
+        if cost := dollars(self._ledger.usage):
+            note(f"this run cost {cost}")
+
+    def summarise(self) -> None:
+        counts, usage = self._counts, self._ledger.usage
+        kinds = ("ok", "truncated", "filtered", "empty", "failed")
+        tally = ", ".join(
+            f"{counts[kind]} {kind}" for kind in kinds if counts[kind] or kind in ("ok", "failed")
+        )
+        if self._total < self._table.size:
+            note(f"--limit left out {self._table.size - self._total} rows")
+        note(
+            f"{self._total} rows: {tally}; {counts['resumed']} resumed; "
+            f"{usage.input_tokens + usage.output_tokens} tokens; wrote {self._output}"
+        )
+        if self._first_error:
+            raise ReasonixError(
+                f"the same command tries the failed rows again. The first: {self._first_error}"
+            )
+
+    def _rows(self) -> Iterator[Row]:
+        return itertools.islice(self._table, self._total)
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.limit is not None:
+        check_count("--limit", args.limit)
+    if args.stall is not None:
+        check_number("--stall", args.stall, zero=False)
+    if args.no_wait and not args.vendor_batch:
+        raise ConfigError("--no-wait is for --vendor-batch")

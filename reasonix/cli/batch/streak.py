@@ -1,0 +1,61 @@
+"""Telling a vendor that is ill, or a setting that is wrong, from rows that are bad."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...errors import (
+    APIError,
+    ConfigError,
+    ConnectError,
+    ContextOverflowError,
+    DeadlineError,
+    ProtocolError,
+    StreamInterruptedError,
+    UnknownModelError,
+)
+from ...results import Outcome
+
+#: Failures beyond one for each worker. So a short outage, which fails each once, stops nothing.
+MARGIN = 8
+#: A refusal that may be the row's own costs little time, and counts for so much of a failure.
+_DOUBTFUL = 1 / 3
+_NEVER_THE_ROWS = (404, 405, 429, 502, 503, 529)
+
+
+class Streak:
+    """Counts the rows that failed, since the last answer, for a cause that is not their own."""
+
+    def __init__(self, workers: int, rows: int) -> None:
+        self._limit = workers + MARGIN
+        self._left = rows
+        self._weight = 0.0
+        self._has_worked = False
+        self.length = 0
+
+    def add(self, outcome: Outcome[Any], failed_before: bool) -> bool:
+        """Tell whether to stop. Near the end, finishing is as quick and writes the output."""
+        self._left -= 1
+        if outcome.error is None:
+            self._has_worked = True
+            if not outcome.resumed:
+                self._weight = self.length = 0
+            return False
+        weight = self._weigh(outcome.error, failed_before)
+        self._weight += weight
+        self.length += weight > 0
+        return weight > 0 and self._weight >= self._limit and self._left > self._limit
+
+    def _weigh(self, error: Exception, failed_before: bool) -> float:
+        status = (error.status or 500) if isinstance(error, APIError) else 0
+        if isinstance(error, (ConnectError, UnknownModelError)) or status in _NEVER_THE_ROWS:
+            return 1
+        if failed_before or isinstance(error, ContextOverflowError) or status == 413:
+            return 0
+        if isinstance(error, (StreamInterruptedError, DeadlineError, ProtocolError)):
+            return 1
+        if status >= 500 or status == 408:
+            return 1
+        # Some vendors answer 400 to a wrong model or setting. One answer proves those right.
+        in_a_run = isinstance(error, ConfigError) and bool(error.messages)
+        return _DOUBTFUL if (status or in_a_run) and not self._has_worked else 0
