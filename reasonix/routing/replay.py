@@ -19,9 +19,9 @@ from ..errors import (
 )
 from ..providers.provider import Provider
 from ..request import Request
-from ..results import Reply, Usage
+from ..results import Reply
 from ..transport.policy import Retry
-from ..transport.retry import back_off, next_wait, take_turn
+from ..transport.retry import back_off, next_wait
 from .fallback import Choice, Fallback
 from .health import is_unavailable
 from .ledger import Ledger
@@ -39,12 +39,12 @@ class Replayer:
         providers: Sequence[Provider],
         retry: Retry,
         cancel: threading.Event,
-        ledger: Ledger | None = None,
+        ledger: Ledger,
         *,
         prefill: bool = False,
     ) -> None:
-        self._ledger = ledger or Ledger.under(cancel)
-        self._fallback = Fallback(providers, self._ledger.carry(cancel))
+        self._ledger = ledger
+        self._fallback = Fallback(providers, ledger.carry(cancel))
         self._retry = retry
         self._prefill = prefill
 
@@ -52,14 +52,6 @@ class Replayer:
     def provider(self) -> Provider:
         """The one that served the last turn, and so is asked first for the next."""
         return self._fallback.current
-
-    @property
-    def usage_by_model(self) -> dict[str, Usage]:
-        return self._ledger.usage_by_model
-
-    @property
-    def usage(self) -> Usage:
-        return self._ledger.usage
 
     def turn(self, request: Request) -> Generator[Chunk, None, Reply]:
         """Yield the chunks of each attempt, but for `Done`; return the reply that was whole."""
@@ -137,7 +129,6 @@ class _Turn:
 
     def _send(self, choice: Choice, request: Request) -> Generator[Chunk, None, Reply]:
         provider, prefix = choice.provider, self._prefix
-        take_turn(provider.name, choice.cancel)
         if prefix is not None:
             prefix.begin_attempt()
         with self._ledger.admit(provider, request):
