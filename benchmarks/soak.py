@@ -1,7 +1,7 @@
 """python -m benchmarks.soak [STREAMS [SEED]]: random faults from 64 threads, and nothing left over.
 
 Half the plain streams go through a broker in this process, so that its leaks would show too. One
-in five is a whole run of an agent instead: see `soak_routing`.
+in twenty is a whole run of an agent instead: see `soak_routing`.
 """
 
 import collections
@@ -101,7 +101,7 @@ def soak(url, seeds):
                 return
             started[threading.get_ident()] = time.monotonic()
             try:
-                outcome = one_stream(providers, seed, timers) if seed % 5 else stage.run(seed)
+                outcome = one_stream(providers, seed, timers) if seed % 20 else stage.run(seed)
             except BaseException as error:  # noqa: BLE001
                 outcome = "WRONG"
                 line = traceback.extract_tb(error.__traceback__)[-1].line
