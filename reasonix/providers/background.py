@@ -91,14 +91,14 @@ class Background:
         try:
             self._start_canceller()
             yield None
-            fruitless = 0
+            fruitless, reached = 0, None
             while True:
-                before = self._events.number
                 try:
                     yield from chunks
                     return
                 except StreamInterruptedError as error:
-                    fruitless = fruitless + 1 if self._events.number == before else 0
+                    fruitless = fruitless + 1 if self._events.number == reached else 0
+                    reached = self._events.number
                     chunks = self._rejoin(error, fruitless)
                 except CancelledError as error:
                     raise self._cancel_or_deadline(error) from None

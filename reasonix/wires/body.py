@@ -101,7 +101,8 @@ def _typed(tool: Tool) -> Tool:
     """Arguments are always an object, but vendors want to be told."""
     if "type" in tool.parameters:
         return tool
-    return attrs.evolve(tool, parameters={"type": "object", "properties": {}, **tool.parameters})
+    fields: Json = {} if "$ref" in tool.parameters else {"properties": {}}
+    return attrs.evolve(tool, parameters={"type": "object", **fields, **tool.parameters})
 
 
 def encode(body: Json) -> bytes:

@@ -39,7 +39,7 @@ def for_openai(schema: Json) -> tuple[Json, bool]:
     if _is_strict(schema):
         return schema, True
     if all(is_typed(node) and _can_close(node) for node in nodes(schema)):
-        closed = rewritten(_with_root_inline(schema), _closed)
+        closed = rewritten(with_root_inline(schema), _closed)
         if _is_strict(closed) and any("title" in node for node in nodes(schema)):
             return closed, True
     return schema, False
@@ -113,6 +113,12 @@ def is_recursive(schema: Json) -> bool:
     return bool(needs)
 
 
+def with_root_inline(schema: Json) -> Json:
+    """Pydantic writes a recursive class as a reference, and the root must be an object."""
+    rest = {name: value for name, value in schema.items() if name != "$ref"}
+    return {**_named(schema).get(schema.get("$ref", ""), schema), **rest}
+
+
 def _named(schema: Json) -> Json:
     return {f"#/{map}/{name}": node for map in MAPS for name, node in schema.get(map, {}).items()}
 
@@ -138,12 +144,6 @@ def _can_close(node: Json) -> bool:
         return True
     named = set(node.get("required", ())) <= set(node.get("properties", ()))
     return "title" in node and named and not is_map(node) and "patternProperties" not in node
-
-
-def _with_root_inline(schema: Json) -> Json:
-    """Pydantic writes a recursive class as a reference, and the root must be an object."""
-    rest = {name: value for name, value in schema.items() if name != "$ref"}
-    return {**_named(schema).get(schema.get("$ref", ""), schema), **rest}
 
 
 def _closed(node: Json) -> Json:

@@ -27,17 +27,14 @@ from ..messages import Content, Message, Part
 from ..prices import Billed, Price, priced
 from ..results import Citation, Logprob, Reply, Usage
 from .arguments import Arguments
-from .calls import PendingCall as PendingCall
-from .calls import judge
+from .calls import PendingCall, judge
 from .prose import Overlap, Prose
-from .values import number as number
-from .values import string as string
+from .values import log_probability, number, string
 
 MAX_REPLY = 64 * 2**20
 
 _CUT_SHORT = ("length", "content_filter")
 _SLOT_COST = 1024  # So that a flood of empty calls or items meets the limit too.
-_LEAST_LOGPROB = -9999.0  # What OpenAI sends for a token that is out of the question.
 
 
 class OverLimit(Exception):
@@ -144,8 +141,8 @@ class Turn:
     def logprob(self, token: Any, logprob: Any, top: Sequence[tuple[Any, Any]]) -> None:
         others: dict[str, float] = {}
         for other, its_logprob in top[: self._alternatives]:
-            others.setdefault(string(other), _finite(its_logprob))
-        self._logprobs.append(Logprob(string(token), _finite(logprob), others))
+            others.setdefault(string(other), log_probability(its_logprob))
+        self._logprobs.append(Logprob(string(token), log_probability(logprob), others))
         self.charge(sum(len(text) + 8 for text in (string(token), *others)))
 
     def begin_call(self, call_id: str | None, name: str | None, **fields: Any) -> PendingCall:
@@ -326,8 +323,3 @@ def _within(citation: Citation, length: int) -> Citation:
     if start is None or end is None or start >= min(end, length):
         return attrs.evolve(citation, start=None, end=None)
     return attrs.evolve(citation, end=min(end, length))
-
-
-def _finite(logprob: Any) -> float:
-    usable = type(logprob) in (int, float) and _LEAST_LOGPROB < logprob < 1
-    return float(logprob) if usable else _LEAST_LOGPROB

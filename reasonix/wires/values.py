@@ -5,6 +5,8 @@ from __future__ import annotations
 from decimal import Decimal, DecimalException
 from typing import Any
 
+_LEAST_LOGPROB = -9999.0  # What OpenAI sends for a token that is out of the question.
+
 
 def string(value: Any) -> str:
     """Return a server's id or name as text. Some send a number, or null."""
@@ -34,3 +36,9 @@ def amount(value: Any) -> Decimal | None:
         return found.copy_abs() if found is not None and 0 <= found < 2**60 else None
     except DecimalException:
         return None
+
+
+def log_probability(logprob: Any) -> float:
+    """Return a number that JSON can hold: some servers send null for minus infinity."""
+    usable = type(logprob) in (int, float) and _LEAST_LOGPROB < logprob < 1
+    return float(logprob) if usable else _LEAST_LOGPROB

@@ -52,7 +52,7 @@ class Quirks:
     files: str | None = "data"
     #: Models with this prefix cache only what is marked.
     mark_cache_for: str | None = None
-    #: Its chat templates take one system message, and that first.
+    #: Its chat templates take one system message, first, and no two user messages running.
     one_system: bool = False
     #: How it takes audio: "data", "wav_or_mp3", "bare", "url", or None if it does not.
     audio: str | None = None

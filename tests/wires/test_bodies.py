@@ -15,7 +15,9 @@ from hypothesis import strategies as st
 import reasonix
 from reasonix.testing import call, finish, say, think
 from reasonix.testing.speakers import SPEAKERS
+from reasonix.testing.steps import cite, image, token
 
+from ..observe import PNG
 from .replay import replay, sse
 
 CASES = {
@@ -36,8 +38,14 @@ def vendor_of(case):
     return case["wire"].replace("responses", "openai-responses")
 
 
-def body_of(vendor):
-    return b"".join(map(SPEAKER_OF[vendor]().speak, STEPS))
+def body_of(vendor, steps=STEPS):
+    return b"".join(map(SPEAKER_OF[vendor]().speak, steps))
+
+
+def rich_body_of(vendor):
+    drawn = [] if vendor == "anthropic" else [image(PNG)]
+    steps = [cite("Größe", "https://a.test", "A", "b"), token("!", -1.0, {"?": -2.0}), *drawn]
+    return body_of(vendor, [*steps, finish(usage=reasonix.Usage(1, 1, cost=1))])
 
 
 @pytest.mark.parametrize("step", [10**6, 1], ids=["whole", "byte by byte"])
@@ -116,7 +124,8 @@ def events_of(body):
 @given(data=st.data())
 def test_json_of_the_wrong_shape_gives_a_sound_reply_or_our_error(vendor, data):
     bodies = [c["body"] for c in CASES.values() if vendor_of(c) == vendor and events_of(c["body"])]
-    events = events_of(data.draw(st.sampled_from([body_of(vendor).decode(), *bodies])))
+    ours = st.sampled_from([body_of(vendor).decode(), rich_body_of(vendor).decode()])
+    events = events_of(data.draw(ours | st.sampled_from(bodies)))
     for _ in range(data.draw(st.integers(1, 3))):
         spots = list(places(events))
         container, key = spots[data.draw(st.integers(0, len(spots) - 1))]

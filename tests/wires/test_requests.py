@@ -6,7 +6,6 @@ import re
 
 import attrs
 import pytest
-import responses
 
 import reasonix
 from reasonix import File, Image, InvalidToolCall, Message, Tool, ToolCall
@@ -34,20 +33,6 @@ CONVERSATION = [
 SETTINGS = {"tools": [WEATHER], "tool_choice": "weather", "temperature": 0, "max_tokens": 5000}
 SETTINGS |= {"schema": CITY, "effort": "low"}
 MARK = {"cache_control": {"type": "ephemeral"}}
-
-
-@pytest.fixture
-def sent(monkeypatch):
-    """Returns the body that a vendor's own URL receives."""
-
-    def send(ref, request="hi", **settings):
-        with responses.RequestsMock(assert_all_requests_are_fired=False) as mock:
-            mock.post(re.compile(".*"))
-            ref = ref if "/" in ref else f"{ref}/m"
-            reasonix.connect(ref, api_key="key").stream(request, **settings).close()
-            return json.loads(mock.calls[0].request.body)
-
-    return send
 
 
 def test_chat(sent):

@@ -59,12 +59,15 @@ def headers(request: Request, body: Json) -> dict[str, str]:
 
 def build(request: Request, target: Target) -> Json:
     *earlier, last = request.messages
-    if is_summary_request(last) and target.traits.own_summary:
-        # It samples no reply, so it refuses whatever would shape one.
-        plain = attrs.evolve(request, messages=earlier, stop=(), schema=None, tool_choice=None)
-        asked = {"type": "summarize", "instructions": last.text}
-        return {"compaction": asked, **_build(plain, target, _instruction(request, target))}
-    return _build(request, target, _instruction(request, target))
+    if not (is_summary_request(last) and target.traits.own_summary):
+        return _build(request, target)
+    # The system text and the tools must be those of the other turns, and a schema shapes both.
+    schema = (last.state or {}).get("schema", request.schema)
+    plain = attrs.evolve(request, messages=earlier, schema=schema, stop=(), tool_choice=None)
+    body = _build(plain, target)
+    if output_config := present(effort=body.pop("output_config", {}).get("effort")):
+        body["output_config"] = output_config  # It samples no reply, so it refuses a format.
+    return {"compaction": {"type": "summarize", "instructions": last.text}, **body}
 
 
 def enforced_schema(request: Request, target: Target) -> Json | None:
@@ -110,17 +113,14 @@ def _max_tokens(request: Request, target: Target) -> int:
     return request.max_tokens or usual
 
 
-def _instruction(request: Request, target: Target) -> list[Json]:
-    if request.schema is None or enforced_schema(request, target) is not None:
-        return []
-    return [{"type": "text", "text": schemas.instruction(request.schema)}]
-
-
-def _build(request: Request, target: Target, instruction: list[Json]) -> Json:
+def _build(request: Request, target: Target) -> Json:
     history.refuse_openai_fields(request.messages, target, detail=False)
     taken = hints(request, target)
     wishes = {name: wish for name, wish in hints_of(request).items() if name in taken}
-    system = system_of(request.messages, target) + instruction
+    system = system_of(request.messages, target)
+    enforced = enforced_schema(request, target)
+    if request.schema is not None and enforced is None:
+        system.append({"type": "text", "text": schemas.instruction(request.schema)})
     turns = turns_of(history.split_system(request.messages, target)[1], target)
     tools = [dict(_SEARCH)] if request.search else []
     for tool, (schema, enforces) in zip(request.tools, tool_schemas(request, target)):
@@ -129,7 +129,6 @@ def _build(request: Request, target: Target, instruction: list[Json]) -> Json:
         tools.append(described | present(strict=enforces or None, cache_control=mark))
     _settle_marks(tools, system, turns, automatic="cache_control" in wishes)
     max_tokens, thinks, level = _wished_thinking(request, target, wishes)
-    enforced = enforced_schema(request, target)
     return present(
         model=target.model,
         stream=True,

@@ -19,12 +19,25 @@ def messages_of(messages: Sequence[Message], target: Target) -> list[Json]:
     if quirks.one_system and any(message.role == "system" for message in messages[1:]):
         texts, rest = history.split_system(messages, target)
         messages = [Message("system", "\n\n".join(texts)), *rest] if texts else rest
+    if quirks.one_system:
+        messages = list(_users_joined(messages))
     sent = list(_messages(messages, target))
     if quirks.assistant_after_tool:
         sent = list(_bridged(sent))
     if quirks.mark_cache_for and target.model.startswith(quirks.mark_cache_for):
         _mark_cache(sent)
     return sent
+
+
+def _users_joined(messages: Sequence[Message]) -> Iterator[Message]:
+    for (role, name), group in itertools.groupby(messages, lambda each: (each.role, each.name)):
+        run = list(group)
+        if role != "user" or len(run) == 1:
+            yield from run
+        elif any(map(history.media_of, run)):
+            yield Message(role, [part for each in run for part in parts_of(each)], name=name)
+        else:
+            yield Message(role, "\n\n".join(each.text for each in run), name=name)
 
 
 def _messages(messages: Sequence[Message], target: Target) -> Iterator[Json]:
