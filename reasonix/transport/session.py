@@ -122,11 +122,20 @@ def _diagnose(chain: list[BaseException], said: str) -> tuple[str, bool]:
         return "", int(tunnel[1]) >= 500
     if _has(chain, (*_TIMEOUTS, *_EARLY_ENDS, ConnectionError)):
         return "", True
+    if any(_ends_in_status_line(error) for error in chain):
+        return "", True
     if _has(chain, (ssl.SSLError, requests.exceptions.SSLError, http.client.HTTPException)):
         return " Check http:// against https://, and the port.", False
     if _shortage(chain):
         return " Raise the limit on open files: a stream takes two.", False
     return "", isinstance(chain[0], requests.ConnectionError)
+
+
+def _ends_in_status_line(error: BaseException) -> bool:
+    """Tell a link that dropped inside the head's first line from a server that speaks no HTTP."""
+    start = r"H|HT|HTT|HTTP(/(1(\.([01]( \d{0,2})?)?)?)?)?"
+    line = getattr(error, "line", "") if isinstance(error, http.client.BadStatusLine) else ""
+    return re.fullmatch(start, line) is not None
 
 
 def _shortage(chain: list[BaseException]) -> int | None:

@@ -179,6 +179,7 @@ def test_the_demo_shows_each_promise(cli):
         "StreamInterruptedError",
         "CancelledError",
         "1 time, with 1500",
+        "with 1 request to the vendor",
     ):
         assert words in ran.out
 

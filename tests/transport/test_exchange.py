@@ -2,8 +2,10 @@ import contextvars
 import gzip
 import inspect
 import io
+import math
 import socket
 import threading
+import time
 import zlib
 
 import pytest
@@ -11,7 +13,7 @@ import requests
 
 import reasonix
 from reasonix.testing import ScriptedServer, cut, hang, pause, raw
-from reasonix.transport import exchange, reader
+from reasonix.transport import body, client, exchange, handoff, reader
 from reasonix.transport.handoff import CAPACITY, Handoff
 
 from ..observe import PATIENCE, Seen, eventually, our_threads
@@ -19,6 +21,8 @@ from ..sockets import CHUNKED, DONE, answers, chunk, delta, port_of, proxy_to, r
 
 NOW = delta(content="now")
 HELLO = delta("stop", content="hello")
+#: On a slow machine a short idle time may also pass before the head.
+PATIENT = reasonix.Retry(attempts=999, delay=0)
 OK = b"HTTP/1.1 200 OK\r\n"
 
 
@@ -144,10 +148,29 @@ def test_keep_alives_do_not_prolong_the_wait_for(server, monkeypatch, last):
     assert server.disconnected.wait(PATIENCE)
 
 
-def test_a_deadline_after_the_end_mark_is_no_error(server, monkeypatch):
-    monkeypatch.setattr(reader, "USAGE_GRACE", 999)
+@pytest.fixture
+def exchanges(monkeypatch):
+    """The exchanges that are made, so that a test can let a deadline pass when it chooses."""
+    made = []
+    monkeypatch.setattr(
+        client, "Exchange", lambda *a: made.append(exchange.Exchange(*a)) or made[-1]
+    )
+    return made
+
+
+def test_a_deadline_after_the_end_mark_is_no_error(server, monkeypatch, exchanges):
+    monkeypatch.setattr(reader, "USAGE_GRACE", 9999)
     server.play([raw(HELLO), hang()])
-    assert server.connect(timeouts=reasonix.Timeouts(total=2)).complete("hi").text == "hello"
+    stream = server.connect().stream("hi")
+    eventually(lambda: exchanges[0]._attempt.grace_until < math.inf)
+    exchanges[0]._deadline = 0
+    assert Seen(stream).reply.text == "hello"
+
+
+@pytest.mark.parametrize("size", range(1, 12))
+def test_a_link_that_drops_inside_the_status_line_is_tried_again(raw_server, size):
+    server = raw_server(answers(CHUNKED[:size]), answers(CHUNKED + chunk(HELLO) + chunk(b"")))
+    assert server.connect().complete("hi").text == "hello"
 
 
 def test_an_error_body_is_bounded_in_size_and_time(raw_server, monkeypatch):
@@ -161,28 +184,37 @@ def test_an_error_body_is_bounded_in_size_and_time(raw_server, monkeypatch):
 
 def test_silence_interrupts(raw_server, options):
     server = raw_server(answers(CHUNKED + chunk(NOW), hang=True))
-    seen = Seen(server.connect(timeouts=reasonix.Timeouts(idle=0.5), **options).stream("hi"))
+    seen = Seen(
+        server.connect(timeouts=reasonix.Timeouts(idle=0.3), retry=PATIENT, **options).stream("hi")
+    )
     assert seen.interrupted and (seen.error.reason, seen.error.partial.text) == ("idle", "now")
     assert server.ended.wait(PATIENCE)
 
 
-def test_the_deadline_ends_a_stream_that_stays_alive(server):
+def test_the_deadline_ends_a_stream_that_stays_alive(server, exchanges):
     server.play(["so far", hang()])
-    seen = Seen(server.connect(timeouts=reasonix.Timeouts(total=1)).stream("hi"))
+    stream = server.connect(timeouts=reasonix.Timeouts(total=999)).stream("hi")
+    next(stream)
+    assert exchanges[0]._deadline <= time.monotonic() + 999
+    exchanges[0]._deadline = 0
+    seen = Seen(stream)
     assert isinstance(seen.error, reasonix.DeadlineError) and seen.error.partial.text == "so far"
     assert server.disconnected.wait(PATIENCE)
 
 
-def test_a_slow_consumer_stalls_the_reader_and_is_not_idle(server, monkeypatch):
-    queues, new_queue = [], exchange.Handoff
-    monkeypatch.setattr(exchange, "Handoff", lambda: queues.append(new_queue()) or queues[-1])
-    server.play(["x" * 10_000] * 400)
-    slow = server.connect(timeouts=reasonix.Timeouts(idle=1)).stream("hi")
-    eventually(lambda: queues[0]._held > CAPACITY)
-    server.play(["a", hang()])  # Once this one has timed out, so would the first have.
-    assert Seen(server.connect(timeouts=reasonix.Timeouts(idle=1.1)).stream("hi")).interrupted
-    assert queues[0]._held < CAPACITY + 100_000
-    assert len(Seen(slow).reply.text) == 4_000_000
+def test_a_slow_consumer_stalls_the_reader_and_is_not_idle(raw_server, monkeypatch, exchanges):
+    # The whole answer leaves in one packet, so the socket is never silent.
+    monkeypatch.setattr(handoff, "CAPACITY", 1000)
+    monkeypatch.setattr(body, "PIECE", 500)
+    answer = CHUNKED + chunk(delta(content="x" * 100) * 100 + delta("stop") + DONE) + chunk(b"")
+    how = {"timeouts": reasonix.Timeouts(idle=0.2, stall=999), "retry": PATIENT}
+    slow = raw_server(answers(answer, hang=True)).connect(**how).stream("hi")
+    waiting = exchanges[-1]
+    eventually(lambda: waiting._queue._held > 1000)
+    silent = raw_server(answers(CHUNKED, hang=True))  # Once this has timed out, so would the first.
+    assert Seen(silent.connect(**how).stream("hi")).interrupted
+    assert waiting._queue._held < 2000 and waiting._attempt.stall_at == math.inf
+    assert len(Seen(slow).reply.text) == 10_000
 
 
 def test_the_queue_takes_one_item_larger_than_itself():

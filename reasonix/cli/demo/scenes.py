@@ -1,18 +1,24 @@
-"""reasonix demo"""
+"""What the demo shows: each scene is one guarantee."""
 
 from __future__ import annotations
 
 import argparse
+import secrets
 import threading
 import time
 
-from ..agent import Agent
-from ..chunks import Chunk, Restart, Text, ToolCallDelta, ToolCallStart, ToolResult
-from ..errors import CancelledError, StreamInterruptedError
-from ..providers.provider import Provider
-from ..testing import ScriptedServer, call, cut, hang, pause
-from ..testing.steps import Step
-from ..transport.policy import Retry
+from ...agent import Agent
+from ...broker import Broker
+from ...chunks import Chunk, Restart, Text, ToolCallDelta, ToolCallStart, ToolResult
+from ...config.connect import resolve
+from ...config.file import Config
+from ...config.options import Options
+from ...errors import CancelledError, StreamInterruptedError
+from ...providers.provider import Provider
+from ...testing import ScriptedServer, call, cut, hang, pause
+from ...testing.steps import Step
+from ...transport.policy import Retry
+from .flaky_link import FlakyLink
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     print("The client is real. The model is scripted: a server on loopback, with no key.")
     with ScriptedServer() as server:
         model = server.connect()
-        for number, scene in enumerate((_whole, _cut, _cancel, _replay), 1):
+        for number, scene in enumerate((_whole, _cut, _cancel, _replay, _rejoin), 1):
             print(f"\n{number}. ", end="")
             scene(server, model)
     print('\nNext, a real model: reasonix ask -m openai/gpt-6-luna "Why is the sky blue?"')
@@ -82,6 +88,20 @@ def _replay(server: ScriptedServer, model: Provider) -> None:
     for chunk in Agent(model, tools=[pay], replay=Retry(delay=0.2)).stream("Pay the invoice."):
         _show(chunk)
     print(f"\n   -> pay ran {len(paid)} time, with {paid[0]} cents")
+
+
+def _rejoin(server: ScriptedServer, model: Provider) -> None:
+    _title("Through a broker, the link drops every few words, and the client rejoins")
+    server.play(_spoken("The answer goes on where it was, and is neither erased nor paid twice."))
+    token = secrets.token_urlsafe()
+    with Broker({"m": model}, token=token) as broker, FlakyLink(broker.url) as link:
+        options = Options(base_url=link.url, api_key=token, reconnect=10)
+        for number, chunk in enumerate(resolve("broker/m", options, Config(), {}).stream("Well?")):
+            _show(chunk)
+            if number in (2, 6, 10):
+                link.drop()
+                print("[drop] ", end="", flush=True)
+    print(f"\n   -> Done, with {len(server.requests)} request to the vendor")
 
 
 def _title(text: str) -> None:

@@ -1,0 +1,5 @@
+"""reasonix demo"""
+
+from .scenes import configure, run
+
+__all__ = ["configure", "run"]
