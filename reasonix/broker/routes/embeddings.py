@@ -6,11 +6,13 @@ import array
 import base64
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 from ...errors import ConfigError
 from ...formats.openai_dicts import field
 from ...results import Embeddings
-from .door.fields import Json, read_body
+from ...wires.wire import Json
+from .door.fields import read_body
 from .door.intake import IGNORED_HEADER, header_of, other_fields
 from .route import EmbedRoute
 
@@ -61,7 +63,7 @@ class EmbeddingsRoute(EmbedRoute):
 
 
 def _texts(given: object) -> list[str]:
-    texts = given if isinstance(given, list) else [given]
+    texts: list[Any] = given if isinstance(given, list) else [given]
     if isinstance(given, list) and any(isinstance(text, (int, list)) for text in texts):
         raise ConfigError(
             "input must be text: token numbers belong to one vendor's tokenizer. "

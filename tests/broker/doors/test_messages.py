@@ -62,8 +62,8 @@ def test_a_turn_of_text_ends_in_its_text_and_keeps_its_signature(server, behind,
     first = ask(client, stream)
     assert [block.type for block in first.content] == ["thinking", "text"]
     ask(client, stream, [HI, {"role": "assistant", "content": first.content}, HI])
-    thought, said = server.requests[1].json["messages"][1]["content"]
-    assert "signed" in thought["signature"] and said["text"] == "Hello."
+    thought, *said = server.requests[1].json["messages"][1]["content"]
+    assert "signed" in thought["signature"] and "".join(b["text"] for b in said) == "Hello."
 
 
 @both_ways
@@ -215,7 +215,7 @@ def test_marks_on_calls_results_and_later_system_text_reach_claude(server, behin
     ],
 )
 def test_thinking_reaches_claude_as_it_is_and_others_as_effort(server, behind, settings, effort):
-    assert ignored(post(behind(CLAUDE), "messages", **settings)) == []
+    assert ignored(post(behind("anthropic"), "messages", **settings)) == []
     for name in ("thinking", "output_config"):
         assert server.requests[0].json.get(name) == settings.get(name)
     assert ignored(post(behind("openai"), "messages", **settings)) == (
@@ -328,6 +328,22 @@ def test_a_search_that_the_operator_allows_works_on_any_wire(server, behind):
     response = post(behind("gemini", allow_extra=["search"]), "messages", **asked)
     assert ignored(response) == ["tool_choice", "web_search.max_uses"]
     assert b"googleSearch" in server.requests[1].body
+
+
+@both_ways
+def test_the_work_of_the_vendors_tools_is_shown_and_goes_back_once(server, start, claude, stream):
+    use = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "q"}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    layout = [{"with": use}, {"with": found}, {"text": 5, "with": {}}]
+    says = Says(Message("assistant", "Cold.", state={"vendor": "anthropic", "layout": layout}))
+    answer = ask(claude(start(says)), stream)
+    shown = [block.to_dict() for block in answer.content]
+    assert use in shown and found in shown
+    server.play("ok")
+    history = [HI, {"role": "assistant", "content": answer.content}, HI]
+    ask(claude(start(server.connect("anthropic"))), stream, history, metadata={"user_id": "u"})
+    assert server.requests[0].json["messages"][1]["content"] == [use, found, text("Cold.")]
+    assert server.requests[0].json["metadata"] == {"user_id": "u"}
 
 
 def test_citations_are_on_the_text_that_they_support(start, claude):

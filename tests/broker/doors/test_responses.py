@@ -280,8 +280,20 @@ def test_a_search_that_the_operator_allows_works_on_any_wire(server, behind):
     for choice in (asked["tool_choice"], "required"):
         assert ignored(post(other, "responses", tools=[search], tool_choice=choice)) == left_out
         assert b"googleSearch" in server.requests[-1].body
+    unable = behind("deepseek", allow_extra=["search"])
+    assert ignored(post(unable, "responses", tools=[search])) == ["tools.web_search"]
     offline = [{"type": "web_search", "external_web_access": False}]
     assert ignored(post(other, "responses", tools=offline)) == ["tools.web_search"]
+
+
+@both_ways
+def test_the_work_of_the_vendors_tools_is_shown_and_goes_back_once(start, stream):
+    searched = {"type": "web_search_call", "id": "ws_1", "status": "completed"}
+    says = Says(Message("assistant", "Cold.", state={"layout": [{"with": searched}, {"text": 5}]}))
+    broker = start(says)
+    items = output(broker, stream)
+    assert searched in items and ignored(post(broker, "responses", input=[HI, *items, HI])) == []
+    assert says.requests[1].messages[1] == says.reply.message
 
 
 def test_a_response_of_the_broker_cannot_be_continued_by_its_id(behind):

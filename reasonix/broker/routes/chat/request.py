@@ -9,8 +9,9 @@ from ....formats.openai_dicts import MESSAGE_FIELDS, field, read_message, read_t
 from ....formats.openai_dicts import read_tool_choice as name_of
 from ....messages import Message
 from ....request import Request
+from ....wires.wire import Json
 from .. import signatures
-from ..door.fields import Json, objects, schema_of
+from ..door.fields import objects, schema_of
 from ..door.intake import SAMPLING, Intake, not_allowed, other_fields
 
 _READ_HERE = {

@@ -10,9 +10,10 @@ from typing import Any
 from ....attachments import as_url
 from ....messages import ToolCall, calls_of
 from ....results import Reply, Usage
+from ....wires.wire import Json
 from ...http.error import HTTPError
 from .. import signatures
-from ..door.answer import Json, logprobs_of, quoted, url_citation
+from ..door.answer import logprobs_of, quoted, url_citation
 
 _GOES_ON = ', "finish_reason": null}]}\n\n'
 

@@ -2,6 +2,7 @@
 
 =============  ===================================================================================
 ``intake``     What a client asks beside messages and settings: hints, powers, and what is left out
+``behind``     What the model behind the door takes
 ``answer``     What a door's writer consists of, and which calls may be sent
 ``fields``     Typed reading of a client's JSON
 ``route``      The route that joins a door's reader and writer

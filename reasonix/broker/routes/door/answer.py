@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
-from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, Protocol
 
 from ....messages import ToolCall
 from ....results import Citation, Logprob, Reply
+from ....wires.state import layout_of
+from ....wires.wire import Json
 from ...http.error import HTTPError
 
-__all__ = ["Json", "Writer", "event", "logprobs_of", "quoted", "unfit", "url_citation", "whole"]
+#: Returns text as a JSON string. It is what `json.dumps` ends in, without the way there.
+quoted = json.encoder.encode_basestring_ascii
 
-Json = dict[str, Any]
 
 #: What OpenAI reports for a token that is too unlikely to tell.
 _LEAST_LOGPROB = -9999.0
@@ -53,6 +54,12 @@ def whole(reply: Reply) -> tuple[ToolCall, ...]:
     if reply.invalid_tool_calls and reply.finish_reason in ("stop", "tool_calls"):
         raise unfit("the model wrote a tool call whose arguments are not a JSON object")
     return reply.tool_calls
+
+
+def vendors_work(reply: Reply, endings: tuple[str, ...]) -> list[Json]:
+    """Return the record of tools that the vendor ran: its blocks whose types have these endings."""
+    opaque = [slot.get("with", {}) for slot in layout_of(reply.message)]
+    return [block for block in opaque if str(block.get("type")).endswith(endings)]
 
 
 def url_citation(citation: Citation, text: str) -> Json:

@@ -9,8 +9,7 @@ from ....errors import ConfigError
 from ....formats import jsontext
 from ....formats.openai_dicts import field
 from ....wires.schemas import ANY_OBJECT
-
-Json = dict[str, Any]
+from ....wires.wire import Json
 
 
 def read_body(body: bytes) -> Json:

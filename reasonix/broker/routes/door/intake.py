@@ -17,18 +17,16 @@ from urllib.parse import quote
 
 import attrs
 
-from ....attachments import Image
 from ....catalog import lookup
 from ....errors import ConfigError
-from ....messages import Message, parts_of
 from ....providers.http import HTTPProvider
 from ....providers.provider import Provider
 from ....request import Request
 from ....wires.hints import HINTS
 from ....wires.state import cache_marks_of
+from ....wires.wire import Json
 from ..signatures import Opener
-
-Json = dict[str, Any]
+from .behind import has_name_or_detail, members_of, taken_by, without_lacking
 
 #: The hints that have a name in chat completions. A provider of unknown wire gets them in `extra`.
 SAMPLING = frozenset({
@@ -77,7 +75,8 @@ class Intake:
         self.allowed = allowed
         self.opener = Opener(references="file_id" in allowed)
         self.extra: Json = {}
-        members = list(_members(provider))
+        self._provider = provider
+        members = list(members_of(provider))
         self._known = [member for member in members if isinstance(member, HTTPProvider)]
         self._alone = len(members) == 1
         #: The vendor behind the door if it speaks the door's own protocol, else None.
@@ -85,14 +84,15 @@ class Intake:
         if [member.wire.name for member in self._known] == [wire] * len(members):
             self.vendor = self._known[0].target.vendor
         self._hints: Json = {}
-        self._labels: dict[str, str | None] = {}
+        self._labels: dict[str, str] = {}
         self._ignored: set[str] = set()
         self._stored: dict[str, Json] = {}
 
     def hint(self, name: str, value: Any, *, label: str = "", translated: bool = False) -> None:
         """`label` is the client's name for it. One that is `translated` as well is never missed."""
         self._hints[name] = value
-        self._labels[name] = None if translated else label or name
+        if not translated:
+            self._labels[name] = label or name
 
     def ignore(self, *names: str) -> None:
         self._ignored.update(names)
@@ -143,48 +143,33 @@ class Intake:
         entries = [lookup(m.catalog, m.target.model) for m in self._known if m.catalog]
         return min((e.max_output for e in entries if e and e.max_output), default=None)
 
+    def can_search(self) -> bool:
+        taken = taken_by(self._provider, Request(".", search=True))
+        return taken is None or "search" in taken
+
     def fit(self, request: Request) -> Request:
         """Return `request` with the hints and extras, as the model behind can take it."""
         if self.opener.lost:
             self.ignore("signature")
-        if not self._known:
-            hints = {name: value for name, value in self._hints.items() if name in SAMPLING}
-            self._miss(hints)
-            return _with_extra(request, hints | self.extra)
         request = _with_extra(request, self.extra | ({HINTS: self._hints} if self._hints else {}))
-        messages = request.messages
-        marked = any(map(cache_marks_of, messages))
-        if self._hints or marked or any(map(_has_chat_fields, messages)):
-            taken = frozenset.intersection(*(member.takes(request) for member in self._known))
-            self._miss(taken)
+        marked = any(map(cache_marks_of, request.messages))
+        has_chat_fields = any(map(has_name_or_detail, request.messages))
+        if self._hints or marked or has_chat_fields:
+            taken = taken_by(self._provider, request)
+            if taken is None:
+                flat = {name: value for name, value in self._hints.items() if name in SAMPLING}
+                request = attrs.evolve(request, extra=(flat | self.extra) or None)
+                taken = frozenset([*flat, "name", "detail", "cache"])
+            self.ignore(*(self._labels[name] for name in self._labels.keys() - taken))
             if marked and "cache" not in taken:
                 self.ignore("cache_control")
-            if any(map(_has_chat_fields, messages)):
-                request = attrs.evolve(request, messages=[self._plain(m, taken) for m in messages])
+            if has_chat_fields:
+                messages = [without_lacking(m, taken, self._ignored) for m in request.messages]
+                request = attrs.evolve(request, messages=messages)
         return self._with_files(request) if self._stored else request
 
     def ignored(self) -> str:
         return header_of(self._ignored)
-
-    def _miss(self, taken: Collection[str]) -> None:
-        self.ignore(*(label for name, label in self._labels.items() if label and name not in taken))
-
-    def _plain(self, message: Message, taken: Collection[str]) -> Message:
-        """Return `message` without the fields of chat completions that the wire lacks."""
-        parts = list(parts_of(message))
-        if "detail" not in taken and any(map(_is_low_detail, parts)):
-            self.ignore("detail")
-            parts = [_in_full(part) if isinstance(part, Image) else part for part in parts]
-            message = attrs.evolve(message, content=parts)
-        if not message.name or "name" in taken:
-            return message
-        if message.role == "assistant":  # The model would learn to begin its answers with a name.
-            self.ignore("messages.name")
-        elif parts and isinstance(parts[0], str):
-            parts[0] = f"{message.name}: {parts[0]}"
-        else:
-            parts.insert(0, f"{message.name}:")
-        return attrs.evolve(message, content=parts, name=None)
 
     def _with_files(self, request: Request) -> Request:
         """No `Message` holds a file id, so `extra` replaces the history that the wire builds."""
@@ -196,30 +181,8 @@ class Intake:
         return _with_extra(request, {**(request.extra or {}), name: history})
 
 
-def _members(provider: Provider) -> Iterator[Provider]:
-    """Yield the providers that may serve a request: itself, or those of a `Pool` or `Cached`."""
-    members = getattr(provider, "members", None)
-    if isinstance(members, tuple) and members and isinstance(members[0], Provider):
-        for member in members:
-            yield from _members(member)
-    else:
-        yield provider
-
-
 def _with_extra(request: Request, extra: Json) -> Request:
     return attrs.evolve(request, extra=extra) if extra else request
-
-
-def _has_chat_fields(message: Message) -> bool:
-    return bool(message.name) or any(map(_is_low_detail, parts_of(message)))
-
-
-def _is_low_detail(part: object) -> bool:
-    return isinstance(part, Image) and part.detail == "low"
-
-
-def _in_full(image: Image) -> Image:
-    return Image(image.url or image.data or b"", media_type=image.media_type)
 
 
 def _put_back(value: Any, stored: dict[str, Json]) -> Any:

@@ -11,9 +11,10 @@ from ....formats.openai_dicts import field
 from ....providers.provider import Provider
 from ....request import Request
 from ....results import Reply
+from ....wires.wire import Json
 from ...http.error import HTTPError
 from ..route import Route, StreamRoute, http_error
-from .answer import Json, Writer
+from .answer import Writer
 from .fields import read_body
 from .intake import IGNORED_HEADER, Intake
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ....formats.openai_dicts import field
 from ....request import Request
+from ....wires.wire import Json
 from ...http.error import HTTPError
-from ..door.fields import Json
 from ..door.intake import Intake
 from ..door.route import Door, TurnDoor
 from ..route import CountRoute

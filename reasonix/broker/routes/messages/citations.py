@@ -7,7 +7,7 @@ from ....messages import parts_of
 from ....request import Request
 from ....results import Citation, Reply
 from ....wires.state import layout_of
-from ..door.answer import Json
+from ....wires.wire import Json
 
 #: A citation, after the start and end of its span in the reply's text.
 Cited = tuple[int, int, Json]

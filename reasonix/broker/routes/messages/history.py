@@ -11,8 +11,9 @@ from ....errors import ConfigError
 from ....formats.openai_dicts import field, url_field
 from ....messages import Message, Part, ToolCall
 from ....wires.state import with_cache_mark
+from ....wires.wire import Json
 from .. import signatures
-from ..door.fields import Json, blocks, objects, required, unsupported
+from ..door.fields import blocks, objects, required, unsupported
 from ..door.intake import Intake
 
 #: Claude Code's first system block. It differs from one request to the next, so for any vendor but
@@ -20,7 +21,8 @@ from ..door.intake import Intake
 _BILLING = "x-anthropic-billing-header:"
 #: Where each kind of thinking block has what the client must send back.
 _SIGNED = {"thinking": "signature", "redacted_thinking": "data"}
-_VENDORS_OWN = ("_tool_use", "_tool_result", "compaction", "fallback")
+#: How the types end of the blocks that record a vendor's own work.
+VENDORS_WORK = ("_tool_use", "_tool_result", "compaction", "fallback")
 
 
 def read(asked: Json, intake: Intake) -> list[Message]:
@@ -129,15 +131,20 @@ def _document(content: list[Json], title: str | None, intake: Intake) -> list[Pa
 
 
 def _turns(content: list[Json]) -> Iterator[list[Json]]:
-    """Split where a client has joined turns, as it may after a pause. Each had one signature."""
+    """Split where a client has joined turns, as it may after a pause.
+
+    Each had one signature: in its first block, or in a redacted one that only calls follow.
+    """
     turn: list[Json] = []
-    signed = False
+    carrier = None
     for block in content:
-        if _our_signature(block):
-            if signed:
-                yield turn
-                turn = []
-            signed = True
+        signs = bool(_our_signature(block))
+        is_late = carrier == "redacted_thinking" and block.get("type") != "tool_use"
+        if carrier and (signs or is_late):
+            yield turn
+            turn, carrier = [], None
+        if signs:
+            carrier = block["type"]
         turn.append(block)
     yield turn
 
@@ -161,7 +168,7 @@ def _assistant(content: list[Json], intake: Intake) -> Message:
             arguments = field(block, "input", dict, {})
             calls.append(ToolCall(required(block, "id"), required(block, "name"), arguments))
             layout.append({"call": calls[-1].id, "with": {}})
-        elif kind not in _SIGNED and not kind.endswith(_VENDORS_OWN):
+        elif kind not in _SIGNED and not kind.endswith(VENDORS_WORK):
             raise unsupported("an assistant's block", kind)
         elif _our_signature(block):
             signed = _our_signature(block)

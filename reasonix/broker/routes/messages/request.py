@@ -8,8 +8,8 @@ from ....errors import ConfigError
 from ....formats.openai_dicts import field, read_tool
 from ....messages import Tool
 from ....request import Request
-from ....wires.wire import BUDGETS
-from ..door.fields import Json, objects, required, unsupported
+from ....wires.wire import BUDGETS, Json
+from ..door.fields import objects, required, unsupported
 from ..door.intake import Intake, not_allowed, other_fields
 from . import history
 
@@ -19,8 +19,9 @@ VERSIONS = ("2023-06-01", "2026-10-21")
 _READ_HERE = {
     "model", "messages", "system", "stream", "max_tokens", "temperature", "stop_sequences", "tools",
     "tool_choice", "thinking", "output_config", "output_format", "context_management",
+    "metadata",
 }  # fmt: skip
-_HINTS = ("top_p", "top_k", "cache_control", "metadata")
+_HINTS = ("top_p", "top_k", "cache_control")
 #: Without these the answer would be another, so they are passed on or refused.
 _POWERS = ("mcp_servers", "container", "thread", "resumption", "compaction", "inference_geo")
 #: Tools that Anthropic defines and the client runs.
@@ -50,6 +51,7 @@ def read(asked: Json, headers: Mapping[str, str], intake: Intake) -> Request:
     _read_betas(headers.get("anthropic-beta", ""), intake)
     intake.sort(other_fields(asked, _READ_HERE), hints=_HINTS, powers=_POWERS)
     _read_edits(field(asked, "context_management", dict, {}), intake)
+    _read_metadata(field(asked, "metadata", dict, {}), intake)
     config = field(asked, "output_config", dict, {})
     intake.ignore_rest(config, ("effort", "format"), "output_config")
     answer_format = field(config, "format", dict, {}) or field(asked, "output_format", dict, {})
@@ -78,6 +80,14 @@ def _read_betas(header: str, intake: Intake) -> None:
         intake.hint("betas", passed, label="anthropic-beta")
     if len(passed) < len(betas):
         intake.ignore("anthropic-beta")
+
+
+def _read_metadata(metadata: Json, intake: Intake) -> None:
+    """Other vendors limit a user's id to fewer characters than clients put in it."""
+    if intake.vendor is not None and metadata.keys() == {"user_id"}:
+        intake.hint("safety_identifier", metadata["user_id"], label="metadata")
+    elif metadata:
+        intake.ignore("metadata")
 
 
 def _read_edits(management: Json, intake: Intake) -> None:

@@ -1,4 +1,4 @@
-"""An answer as Messages sends it: at most one thinking block, one of text, and then the calls.
+"""An answer as Messages sends it: thinking, text, and then what is known only at its end.
 
 A turn's signature is known only at its end. So in a stream the thinking block stays open beside
 the text, and both stop together. A block added after the text would be simpler, but clients take
@@ -14,10 +14,12 @@ from ....messages import is_paused
 from ....providers import estimate
 from ....request import Request
 from ....results import Reply, Usage
+from ....wires.wire import Json
 from ...http.error import HTTPError
 from .. import signatures
-from ..door.answer import Json, event, quoted, unfit, whole
+from ..door.answer import event, quoted, unfit, vendors_work, whole
 from . import citations
+from .history import VENDORS_WORK
 
 PING = event("ping")
 
@@ -76,7 +78,7 @@ class MessagesWriter:
         return f"{self._thinking}{quoted(piece)}}}}}\n\n".encode()
 
     def closing(self, reply: Reply) -> bytes:
-        last = _calls(reply)
+        work, last = vendors_work(reply, VENDORS_WORK), _calls(reply)
         cited = citations.of(reply, self._request)
         events = [self._begin("text")] if cited and not self._text else []
         for kind, index in self._open.items():
@@ -87,8 +89,8 @@ class MessagesWriter:
                 events += [_delta(index, type="citations_delta", citation=c) for _, _, c in cited]
             events.append(event("content_block_stop", index=index))
         if not self._thinking:
-            last = _carrier(reply) + last
-        for index, block in enumerate(last, len(self._open)):
+            last = _carrier(reply, needed=bool(work)) + last
+        for index, block in enumerate([*work, *last], len(self._open)):
             events += _whole_block(index, block)
         usage = self._usage(reply)
         events += [event("message_delta", delta=_stop(reply), usage=usage), event("message_stop")]
@@ -98,11 +100,14 @@ class MessagesWriter:
         return f"event: error\ndata: {json.dumps(error_body(error))}\n\n".encode()
 
     def body(self, reply: Reply) -> Json:
-        first = _carrier(reply)
+        content = [*vendors_work(reply, VENDORS_WORK), *citations.text_blocks(reply, self._request)]
         if reply.reasoning or (self._thinks and reply.message.state):
             signature = signatures.signature(reply.message)
-            first = [{"type": "thinking", "thinking": reply.reasoning, "signature": signature}]
-        content = [*first, *citations.text_blocks(reply, self._request), *_calls(reply)]
+            thought = {"type": "thinking", "thinking": reply.reasoning, "signature": signature}
+            content.insert(0, thought)
+        else:
+            content += _carrier(reply)
+        content += _calls(reply)
         return {**self._envelope, "content": content, **_stop(reply), "usage": self._usage(reply)}
 
     def _begin(self, kind: str) -> bytes:
@@ -132,16 +137,16 @@ def _calls(reply: Reply) -> list[Json]:
     ]
 
 
-def _carrier(reply: Reply) -> list[Json]:
+def _carrier(reply: Reply, *, needed: bool = False) -> list[Json]:
     """Return a block for the signature of a turn that showed no thinking, if the turn goes on."""
-    if reply.message.state and (reply.tool_calls or is_paused(reply.message)):
+    if reply.message.state and (needed or reply.tool_calls or is_paused(reply.message)):
         return [{"type": "redacted_thinking", "data": signatures.signature(reply.message)}]
     return []
 
 
 def _whole_block(index: int, block: Json) -> list[bytes]:
     deltas = []
-    if block["type"] == "tool_use":
+    if block["type"].endswith("tool_use") and "input" in block:
         deltas = [_delta(index, type="input_json_delta", partial_json=json.dumps(block["input"]))]
         block = {**block, "input": {}}
     start = event("content_block_start", index=index, content_block=block)

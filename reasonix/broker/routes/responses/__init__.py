@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....request import Request
-from ..door.fields import Json
+from ....wires.wire import Json
 from ..door.intake import Intake
 from ..door.route import TurnDoor
 from .request import read

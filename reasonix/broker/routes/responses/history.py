@@ -11,15 +11,15 @@ from ....errors import ConfigError
 from ....formats import jsontext
 from ....formats.openai_dicts import field, url_field
 from ....messages import InvalidToolCall, Message, Part, ToolCall
-from ....wires.wire import present
+from ....wires.wire import Json, present
 from .. import signatures
-from ..door.fields import Json, blocks, objects, required, unsupported
+from ..door.fields import blocks, objects, required, unsupported
 from ..door.intake import Intake
 from .tools import CALLS, Toolset, call_of
 
 _OUTPUTS = ("tool_search_output", *(f"{call}_output" for call in CALLS))
-#: The record of work that a vendor did in an earlier turn. The turn's text has the outcome.
-_VENDORS_WORK = (
+#: The items that record the work of a vendor's own tools.
+VENDORS_WORK = (
     "web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools",
 )  # fmt: skip
 
@@ -28,8 +28,8 @@ def read(items: list[Json], toolset: Toolset, intake: Intake) -> Iterator[Messag
     turn = _Turn(intake)
     for item in items:
         kind = field(item, "type", str, "message" if "role" in item else "item_reference")
-        if kind in _VENDORS_WORK or item.get("execution") == "server":
-            intake.ignore(f"input.{kind}")
+        if kind in VENDORS_WORK or item.get("execution") == "server":
+            turn.work.append(kind)
         elif kind == "additional_tools":
             toolset.add(objects(item, "tools"), loaded=True)
         elif kind in _OUTPUTS:
@@ -79,6 +79,8 @@ class _Turn:
             raise unsupported("an input item", kind)
 
     def end(self) -> Iterator[Message]:
+        if not self._signed:  # Else the signature has that work.
+            self._intake.ignore(*(f"input.{kind}" for kind in self.work))
         if self._layout or self._images or self._signed:
             text = "".join(self._texts)
             message = Message(
@@ -109,6 +111,7 @@ class _Turn:
             self._intake.ignore("input.encrypted_content")
 
     def _reset(self) -> None:
+        self.work: list[str] = []
         self._texts: list[str] = []
         self._thoughts: list[str] = []
         self._images: list[Image] = []

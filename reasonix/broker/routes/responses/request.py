@@ -6,8 +6,8 @@ from ....errors import ConfigError
 from ....formats.openai_dicts import field
 from ....messages import Message, Tool
 from ....request import TOOL_MODES, Request
-from ....wires.wire import present
-from ..door.fields import Json, objects, required, schema_of
+from ....wires.wire import Json, present
+from ..door.fields import objects, required, schema_of
 from ..door.intake import SAMPLING, Intake, other_fields
 from . import history
 from .tools import Toolset, function_name

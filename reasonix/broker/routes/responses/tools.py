@@ -14,8 +14,9 @@ import attrs
 
 from ....formats.openai_dicts import field, read_call, read_tool
 from ....messages import InvalidToolCall, Tool, ToolCall
+from ....wires.wire import Json
 from ..door.answer import unfit
-from ..door.fields import Json, objects, required, unsupported
+from ..door.fields import objects, required, unsupported
 from ..door.intake import Intake
 
 _MAX_NAME = 64
@@ -184,7 +185,7 @@ class Toolset:
             intake.ignore(f"tools.{kind}")
         elif intake.vendor is not None:
             intake.add_tool(tool)
-        elif is_search and tool.get("external_web_access") is not False:
+        elif is_search and tool.get("external_web_access") is not False and intake.can_search():
             intake.ignore_rest(tool, ("type", "external_web_access"), kind)
             self.search = True
         else:

@@ -12,9 +12,11 @@ from typing import Any
 
 from ....attachments import Image, as_base64
 from ....results import Reply, Usage
+from ....wires.wire import Json
 from ...http.error import HTTPError
 from .. import signatures
-from ..door.answer import Json, event, logprobs_of, quoted, unfit, url_citation, whole
+from ..door.answer import event, logprobs_of, quoted, unfit, url_citation, vendors_work, whole
+from .history import VENDORS_WORK
 from .request import ID_PREFIX
 from .tools import Toolset
 
@@ -31,6 +33,8 @@ _STREAMED = {
     "function_call": ("arguments", "response.function_call_arguments"),
     "custom_tool_call": ("input", "response.custom_tool_call_input"),
 }
+#: The door cannot take an approval back, but a turn that waits for one must not look empty.
+_SHOWN_WORK = (*VENDORS_WORK, "mcp_approval_request")
 
 
 class ResponsesWriter:
@@ -72,7 +76,7 @@ class ResponsesWriter:
         return f'{self._thinking}{quoted(piece)}, "sequence_number": {number}}}\n\n'.encode()
 
     def closing(self, reply: Reply) -> bytes:
-        last = self._last_items(reply)
+        last = [*vendors_work(reply, _SHOWN_WORK), *self._last_items(reply)]
         signed = signatures.signature(reply.message) if reply.message.state else None
         events = []
         if self._text:
@@ -98,6 +102,7 @@ class ResponsesWriter:
         output = self._last_items(reply)
         if reply.text or not output:
             output.insert(0, _message(_new_id("msg"), reply))
+        output = [*vendors_work(reply, _SHOWN_WORK), *output]
         if reply.reasoning or reply.message.state:
             signed = signatures.signature(reply.message) if reply.message.state else None
             output.insert(0, _reasoning(_new_id("rs"), reply.reasoning, signed))
