@@ -3,15 +3,17 @@
 #: The shortest time between two writes of a process. What arrives meanwhile is one batch.
 BATCH = 0.01
 #: How often a process renews its leases, and looks at every run that it runs or follows.
+ROUND = 2.0
+#: How often it reports followers that have left, and looks at runs with a short ``linger``.
 TICK = 0.5
 #: A run whose process has not renewed its lease for this long is over, for good.
 LEASE = 10.0
 #: A process that died counts as a follower for this long.
-FOLLOWER_LEASE = 5.0
+FOLLOWER_LEASE = 6.0
 #: With ``linger=None``, the time after which a run that nobody claims or follows is given up.
 UNCLAIMED = 86400.0
 #: The silence after which a browser gets a heartbeat. A server sees it leave only at a write.
-HEARTBEAT = 2.0
+HEARTBEAT = 3.0
 #: How long `Runs.close` waits for this process's runs to end.
 GRACE = 5.0
 

@@ -3,10 +3,10 @@
 ===============  ========================================================================
 Thread           Work
 ===============  ========================================================================
-``runs-writer``  Stores the waiting chunks of every run in one step. Each tick it renews
-                 the leases of runs and of followers, and deletes what is due.
+``runs-writer``  Stores the waiting chunks of every run in one step. Each round it renews
+                 the leases of runs and of followers. It also deletes what is due.
 ``runs-poller``  Waits for news from the store; wakes followers and cancels stopped runs.
-                 Each tick it looks at all of them, since a lapse of time is no news.
+                 Each round it looks at all of them, since a lapse of time is no news.
 ===============  ========================================================================
 
 Each is alive only while it has work. A run or follower is added here *before* it reads the store,
@@ -18,7 +18,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from ..errors import StreamInterruptedError
 from ..observe import log
@@ -27,6 +27,9 @@ from .errors import StoreError
 from .follower import Follower
 from .producer import OnEnd, Producer, Work
 from .stores import Store
+from .threads import Loop, Timer
+
+_AFTER_FAILURE = 0.1
 
 
 class Process:
@@ -36,10 +39,10 @@ class Process:
         self._producers: dict[str, Producer] = {}
         self._followers: set[Follower] = set()
         self._filled = threading.Event()
-        self._writer = _Loop("reasonix-runs-writer", self._write)
-        self._poller = _Loop("reasonix-runs-poller", self._poll)
-        self._renew_at = self._look_at = 0.0
-        self._left_to_sweep = False
+        self._writer = Loop("reasonix-runs-writer", self._write)
+        self._poller = Loop("reasonix-runs-poller", self._poll)
+        self._tidy_timer, self._renew_timer = Timer(limits.TICK), Timer(limits.ROUND)
+        self._glance_timer, self._look_timer = Timer(limits.TICK), Timer(limits.ROUND)
         self._closed = False
 
     def add_producer(self, run: str) -> Producer:
@@ -73,8 +76,7 @@ class Process:
         with self._lock:
             self._followers.add(follower)
         self._start_threads()
-        with contextlib.suppress(StoreError):  # A full store can still be read.
-            self.store.follow([follower.run], limits.FOLLOWER_LEASE)
+        self._follow([follower.run], limits.FOLLOWER_LEASE)
 
     def sweep_later(self) -> None:
         self._writer.start()
@@ -110,17 +112,19 @@ class Process:
             return producers, [each for each in self._followers if each.run in runs]
 
     def _write(self) -> bool:
-        self._filled.wait(max(0, self._renew_at - time.monotonic()))
+        if not self._closed:
+            self._filled.wait(self._tidy_timer.left())
         self._filled.clear()
         wrote = self._append()
-        if self._closed or time.monotonic() >= self._renew_at:
-            self._renew_at = time.monotonic() + limits.TICK
+        if self._renew_timer.is_due():
             self._renew()
-        elif not self._producers:
-            return True  # What has just ended is for the next sweep to find.
-        if wrote:
+        if self._tidy_timer.is_due() or self._closed:
+            self._report_leavers()
+            if not (self._sweep() or self._producers or self._followers):
+                return False
+        if wrote or self._closed:
             time.sleep(limits.BATCH)
-        return bool(self._producers or self._followers or self._left_to_sweep)
+        return True
 
     def _append(self) -> bool:
         taken = {each: batch for each in self._of()[0] if (batch := each.outbox.take())}
@@ -140,41 +144,52 @@ class Process:
         return True
 
     def _renew(self) -> None:
-        with self._lock:
-            gone = {each for each in self._followers if each.gone}
-            self._followers -= gone
         producers, followers = self._of()
-        followed = {each.run for each in followers}
-        left = {each.run for each in gone} - followed
         try:
             if producers:
                 self.store.renew([each.run for each in producers])
         except StoreError as error:
             _fail(producers, error)
-        self._left_to_sweep = False
-        with contextlib.suppress(StoreError):  # If it is down, the poller tells the followers.
-            if left:
-                self.store.follow(left, 0)
-                followed = {each.run for each in self._of()[1]}  # One may have come meanwhile.
-            if followed:
-                self.store.follow(followed, limits.FOLLOWER_LEASE)
+        self._follow({each.run for each in followers}, limits.FOLLOWER_LEASE)
+
+    def _report_leavers(self) -> None:
+        with self._lock:
+            gone = {each for each in self._followers if each.gone}
+            self._followers -= gone
+        left = {each.run for each in gone} - {each.run for each in self._of()[1]}
+        self._follow(left, 0)
+        for newcomer in self._of(left)[1]:  # We have just undone its arrival.
+            self._follow([newcomer.run], limits.FOLLOWER_LEASE)
+            newcomer.wake()
+
+    def _follow(self, runs: Collection[str], seconds: float) -> None:
+        # A full store can still be read, and of one that is down the poller tells the followers.
         with contextlib.suppress(StoreError):
-            self._left_to_sweep = self.store.sweep() and not self._closed
+            if runs:
+                self.store.follow(runs, seconds)
+
+    def _sweep(self) -> bool:
+        """Tell whether to stay for a later sweep."""
+        try:
+            return not self._closed and self.store.sweep()
+        except StoreError:
+            return False
 
     def _poll(self) -> bool:
         try:
             changed = self.store.changed()
         except StoreError as error:
             self._store_is_down(error, None)
-            time.sleep(limits.TICK / 5)
+            time.sleep(_AFTER_FAILURE)
         else:
             if changed:
                 producers, followers = self._of(set(changed))
                 for follower in followers:
                     follower.wake()
                 self._look([each.run for each in producers])
-        if time.monotonic() >= self._look_at:
-            self._look_at = time.monotonic() + limits.TICK
+        if self._glance_timer.is_due():
+            self._look([each.run for each in self._of()[0] if each.impatient])
+        if self._look_timer.is_due():
             producers, followers = self._of()
             self._look({each.run for each in producers} | {each.run for each in followers})
         return bool(self._producers or self._followers)
@@ -206,35 +221,3 @@ def _fail(producers: Collection[Producer], error: StoreError) -> None:
         log.warning("%s; ending %d runs", error, len(producers))
     for producer in producers:
         producer.fail(StoreError(str(error)))  # One each: it gets the run's messages.
-
-
-class _Loop:
-    """A thread that calls `step` for as long as that returns true, and once after each `start`."""
-
-    def __init__(self, name: str, step: Callable[[], bool]) -> None:
-        self._name = name
-        self._step = step
-        self._lock = threading.Lock()  # Guards _wanted and _thread.
-        self._wanted = False
-        self._thread: threading.Thread | None = None
-
-    def start(self) -> None:
-        with self._lock:
-            self._wanted = True
-            if self._thread is None or not self._thread.is_alive():
-                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
-
-    def join(self, seconds: float) -> None:
-        if thread := self._thread:
-            thread.join(seconds)
-
-    def _run(self) -> None:
-        while True:
-            busy = self._step()
-            with self._lock:
-                if not (busy or self._wanted):
-                    self._thread = None
-                    return
-                self._wanted = False

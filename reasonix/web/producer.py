@@ -43,6 +43,8 @@ class Producer:
         self.finished = threading.Event()
         #: The error that ended the run, if the store did not take it.
         self.unstored: StoreError | None = None
+        #: Its ``linger`` is too short to wait for the next round.
+        self.impatient = False
         self._store = store
         self._cancel = threading.Event()
         self._reason: ReasonixError | None = None
@@ -59,6 +61,8 @@ class Producer:
             self._cancel.set()
         elif state.abandoned:
             self.interrupt(CancelledError(f"nobody followed the run for {state.linger:g} s"))
+        else:
+            self.impatient = state.linger is not None and state.linger < 5 * limits.ROUND
 
     def interrupt(self, reason: ReasonixError) -> None:
         """Cancel the work. If that is what ends it, the run's error is `reason`."""

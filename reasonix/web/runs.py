@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextvars
+import inspect
 import json
 import os
 import re
@@ -218,8 +219,8 @@ def _check_functions(work: object, on_end: object) -> None:
         raise ConfigError(
             "work must be a function, such as lambda cancel: agent.stream(..., cancel=cancel)"
         )
-    if on_end is not None and not callable(on_end):
-        raise ConfigError("on_end must be a function of the result or the error")
+    if on_end is not None and (not callable(on_end) or inspect.iscoroutinefunction(on_end)):
+        raise ConfigError("on_end must be a function, not async, of the result or the error")
 
 
 def _owner_text(owner: object) -> str:

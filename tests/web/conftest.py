@@ -14,7 +14,8 @@ from ..sockets import redis_server
 
 @pytest.fixture(autouse=True)
 def quick_ticks(monkeypatch):
-    monkeypatch.setattr(limits, "TICK", 0.05)
+    monkeypatch.setattr(limits, "TICK", 0.02)
+    monkeypatch.setattr(limits, "ROUND", 0.1)
     monkeypatch.setattr(limits, "LEASE", PATIENCE * 2)
     monkeypatch.setattr(limits, "FOLLOWER_LEASE", PATIENCE * 2)
     monkeypatch.setattr(limits, "GRACE", PATIENCE)

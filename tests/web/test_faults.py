@@ -183,7 +183,8 @@ def test_a_damaged_run_is_no_answer(runs, store, damage, kind):
 WORKER = """
 import sys, reasonix, reasonix.web
 from reasonix.testing import ScriptedProvider, hang
-reasonix.web.limits.LEASE, reasonix.web.limits.TICK = float(sys.argv[2]), 0.05
+reasonix.web.limits.LEASE, reasonix.web.limits.ROUND = float(sys.argv[2]), 0.05
+reasonix.web.limits.TICK = 0.05
 runs, provider = reasonix.web.Runs(sys.argv[1]), ScriptedProvider(["a", hang()])
 work = lambda cancel: provider.stream("hi", cancel=cancel)
 print(runs.start(work, on_end=lambda error: print(error, flush=True)), flush=True)

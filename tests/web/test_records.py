@@ -85,6 +85,14 @@ def test_any_record_is_read_or_refused(start, rest):
         assert type(error) is StoreError
 
 
+def test_a_follower_gets_an_agents_partial_outputs(runs):
+    helper = reasonix.Agent(ScriptedProvider(['{"type": "gre', "en t", 'ea"}']))
+    run = runs.start(lambda cancel: helper.stream("hi", output=Order, partial=True))
+    direct = Seen(helper.stream("hi", output=Order, partial=True)).of(PartialOutput)
+    assert Seen(runs.follow(run)).of(PartialOutput) == direct
+    assert direct[-1].value == {"type": "green tea"}
+
+
 def test_partial_outputs_take_room_in_proportion_to_the_output():
     encoder = records.Encoder()
     steps = [PartialOutput({"items": [{"n": n} for n in range(size)]}) for size in range(300)]

@@ -1,5 +1,6 @@
 """Starting, following and stopping, from two handles on one store."""
 
+import asyncio
 import concurrent.futures
 import contextvars
 import gc
@@ -40,6 +41,7 @@ def test_a_follower_gets_the_chunks_that_the_caller_would(runs, other, ends):
 @on_both_stores
 def test_news_wakes_followers_and_stops_runs_without_a_tick(runs, other, server, gate, monkeypatch):
     monkeypatch.setattr(limits, "TICK", 3600)
+    monkeypatch.setattr(limits, "ROUND", 3600)
     server.play(["a", pause(gate), "b", hang()])
     run = runs.start(agent(server.connect()))
     chunks = other.follow(run)
@@ -260,7 +262,7 @@ def test_closing_ends_runs_with_their_history_and_leaves_no_thread(runs, other, 
     assert "shutting down" in str(error) and error.partial.text == "a" and error.messages
     assert "closed" in str(Seen(waiting).error) and server.disconnected.wait(PATIENCE)
     other.close()
-    eventually(lambda: not [name for name in our_threads() if "run" in name])
+    eventually(lambda: not [name for name in our_threads() if re.match(r"reasonix-runs?\b", name)])
     assert runs.done(run)
 
 
@@ -293,6 +295,7 @@ def test_a_relative_path_outlasts_a_change_of_directory(make, tmp_path, monkeypa
         (lambda runs, id: Runs("a", keep=None), "keep must be"),
         (lambda runs, id: runs.start(iter([])), "work must be a function"),
         (lambda runs, id: runs.run(list, id=id, on_end=[]), "on_end must be"),
+        (lambda runs, id: runs.start(list, on_end=asyncio.sleep), "not async"),
         (lambda runs, id: runs.new_id(owner=object()), "such as user.pk"),
         (lambda runs, id: runs.follow(id, after=-1), "after must be"),
         (lambda runs, id: runs.sse(id, after="1e3"), "after must be"),

@@ -25,7 +25,7 @@ from .store import Batch, State
 
 VERSION = "1"
 PREFIX = "reasonix:runs:"
-WAIT = 0.1
+WAIT = 0.2
 
 _COMMON = f"""
 local time = redis.call('TIME')

@@ -40,12 +40,14 @@ FORMAT = database.Format(
     ],
 )
 
-POLL = 0.01
+#: The seconds between two looks for news, and the same once a second has brought none.
+POLL, QUIET_POLL = 0.01, 0.03
 
+_ERRORS = (*database.ERRORS, ConfigError)
 _MOST_IDS = 900  # An older SQLite takes 999 parameters.
 _OPEN = "NOT ended AND deadline > ?"
 _CHANGE = "change = (SELECT last FROM changes)"
-_DUE = "FROM runs WHERE deadline + keep <= ?1 AND followed <= ?1"
+_DUE = "FROM runs WHERE deadline + keep <= ? AND followed <= ?"
 
 
 class SQLiteStore:
@@ -56,6 +58,7 @@ class SQLiteStore:
         self._reader = Connection(path, FORMAT)
         self._writer = Connection(path, FORMAT)
         self._seen = 0
+        self._quiet_from = 0.0
 
     def check(self) -> None:
         try:
@@ -149,15 +152,17 @@ class SQLiteStore:
         return state, [text for (text,) in rows]
 
     def changed(self) -> Collection[str]:
-        time.sleep(POLL)
+        time.sleep(POLL if time.monotonic() < self._quiet_from else QUIET_POLL)
         changes = dict(self._rows("SELECT id, change FROM runs WHERE change > ?", self._seen))
-        self._seen = max(changes.values(), default=self._seen)
+        if changes:
+            self._seen, self._quiet_from = max(changes.values()), time.monotonic() + 1
         return changes
 
     def sweep(self) -> bool:
-        if self._rows(f"SELECT 1 {_DUE} LIMIT 1", time.time()):
+        now = time.time()
+        if self._rows(f"SELECT 1 {_DUE} LIMIT 1", now, now):
             with self._writing() as (db, now):
-                db.execute(f"DELETE {_DUE}", [now])
+                db.execute(f"DELETE {_DUE}", [now, now])
         return bool(self._rows("SELECT 1 FROM runs LIMIT 1"))
 
     def close(self) -> None:
@@ -165,24 +170,24 @@ class SQLiteStore:
         self._writer.close()
 
     def _rows(self, select: str, *values: object) -> list[Any]:
-        with self._using(self._reader) as db:
-            return db.execute(select, values).fetchall()
+        try:
+            with self._reader.use() as db:
+                return db.execute(select, values).fetchall()
+        except _ERRORS as error:
+            raise self._failure(error) from None
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[tuple[sqlite3.Connection, float]]:
         """Yield a transaction and its time."""
-        with self._using(self._writer) as db:
-            db.execute("BEGIN IMMEDIATE")
-            with db:
-                yield db, time.time()
-
-    @contextlib.contextmanager
-    def _using(self, connection: Connection) -> Iterator[sqlite3.Connection]:
         try:
-            with connection.use() as db:
-                yield db
-        except (*database.ERRORS, ConfigError) as error:
-            raise StoreError(f"the store {self._path} failed: {error}") from None
+            with self._writer.use() as db, db:
+                db.execute("BEGIN IMMEDIATE")
+                yield db, time.time()
+        except _ERRORS as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> StoreError:
+        return StoreError(f"the store {self._path} failed: {error}")
 
 
 def _groups(runs: Collection[str]) -> Iterator[tuple[str, list[str]]]:
