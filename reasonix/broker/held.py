@@ -46,11 +46,12 @@ class Backlog:
         self.sent = False
         self._size = size
         self._cancel = cancel
-        self._changed = threading.Condition()  # Guards the four above and the four below.
+        self._changed = threading.Condition()  # Guards the four above and the five below.
         self._data = bytearray()
         self._start = 0  # The number of the first byte in _data.
         self._follower: EventStream | None = None
         self._holding = False
+        self._inside_frame = False
 
     @property
     def waiting(self) -> bool:
@@ -76,6 +77,7 @@ class Backlog:
                 room = self._size - len(self._data)
                 self._data += rest[:room]
                 rest = rest[room:]
+                self._inside_frame = bool(rest)
                 if rest or not self._holding:
                     self._changed.notify_all()
                 if not rest:
@@ -117,8 +119,10 @@ class Backlog:
                     if not self._changed.wait(patience) and done == len(self._data):
                         if done == self._size:
                             return False
-                        # It has all so far, and there is room: so this falls between two frames.
-                        self._data += heartbeat if done + len(heartbeat) <= self._size else b"\n"
+                        if not self._inside_frame:
+                            self._data += (
+                                heartbeat if len(heartbeat) <= self._size - done else b"\n"
+                            )
                 if not self._is_served(follower):
                     return False
                 data = bytes(self._data[done:])
@@ -216,8 +220,10 @@ class HeldStreams:
     def stop_waiting(self) -> None:
         """Stop the streams that nobody follows: a broker that closes takes no more rejoins."""
         with self._lock:
-            for key in [key for key, backlog in self._backlogs.items() if backlog.waiting]:
-                self._remove(key)
+            for key, backlog in list(self._backlogs.items()):
+                backlog.hold_seconds = 0
+                if backlog.waiting:
+                    self._remove(key)
 
     def close(self) -> None:
         with self._lock:

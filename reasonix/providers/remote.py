@@ -58,6 +58,8 @@ class RemoteProvider(Provider):
         self._client = client
         self._given: dict[str, Any] = {"price": price, "context_window": context_window}
         self._told: dict[str, Any] | None = None
+        self._takes: frozenset[str] | None = None
+        self._described = False
         self._asked_in_vain = 0.0  # When, as a Unix time: it may be pickled.
         self._rejoiner: Rejoiner | None = None
         if reconnect is not None:
@@ -80,6 +82,12 @@ class RemoteProvider(Provider):
     @price.setter
     def price(self, price: Price | None) -> None:
         self._given = {**self._given, "price": price}
+
+    @property
+    def known_price(self) -> Price | None:
+        """The price, if it was given or has been told. This never asks."""
+        price: Price | None = self._given["price"] or (self._told or {}).get("price")
+        return price
 
     @property
     def context_window(self) -> int | None:
@@ -114,6 +122,12 @@ class RemoteProvider(Provider):
             self._spare_asking(error.usage)
             raise
         return chunks  # type: ignore[no-any-return]
+
+    def takes(self, request: Request) -> frozenset[str] | None:
+        """Return the hints that would reach the model, or None if the broker does not say."""
+        if not self._described:
+            self._try_to_describe()
+        return self._takes
 
     def models(self) -> list[str]:
         return list_models(self._client, self._endpoint, WIRES["chat"].models)
@@ -154,27 +168,42 @@ class RemoteProvider(Provider):
         return Embeddings(vectors, usage, made.model)
 
     def _learn(self, cancel: threading.Event) -> None:
-        if self._told is not None or None not in self._given.values():
-            return
-        path = f"/models/{quote(self._model, safe='')}"
-        try:
-            answer = fetch(self._client, self._endpoint, path, cancel=without_terms(cancel)).value
-        except ReasonixError as error:
-            if not lacks_route(error):
-                raise own_error(error) from None
-            answer = None
-        self._hear(answer.get("reasonix") if isinstance(answer, dict) else None)
+        if self._told is None and None in self._given.values():
+            self._describe(without_terms(cancel))
 
     def _fact(self, name: str) -> Any:
         if self._given[name] is not None:
             return self._given[name]
-        if self._told is None and not 0 <= time.time() - self._asked_in_vain < ASKING:
-            try:
-                self._learn(LinkedEvent(threading.Event(), ASKING))
-            except ReasonixError as error:
-                observe.log.info("%s: its price is unknown (%s)", self.name, observe.summary(error))
-                self._asked_in_vain = time.time()
+        if self._told is None:
+            self._try_to_describe()
         return (self._told or {}).get(name)
+
+    def _describe(self, cancel: threading.Event) -> None:
+        path, answer = f"/models/{quote(self._model, safe='')}", None
+        try:
+            for _ in range(self._client.retry.attempts):
+                # A head that is cut between two lines reads as a whole one, with an empty body.
+                answer = fetch(self._client, self._endpoint, path, cancel=cancel).value
+                if answer is not None:
+                    break
+        except ReasonixError as error:
+            if not lacks_route(error):
+                raise own_error(error) from None
+            answer = {}
+        if not isinstance(answer, dict):
+            raise self._no_broker()
+        takes = answer.get("takes")
+        self._takes = frozenset(map(str, takes)) if isinstance(takes, list) else None
+        self._hear(answer.get("reasonix"))
+        self._described = True
+
+    def _try_to_describe(self) -> None:
+        if not 0 <= time.time() - self._asked_in_vain < ASKING:
+            try:
+                self._describe(LinkedEvent(threading.Event(), ASKING))
+            except ReasonixError as error:
+                observe.log.info("%s: cannot ask about it (%s)", self.name, observe.summary(error))
+                self._asked_in_vain = time.time()
 
     def _spare_asking(self, usage: Usage | None) -> None:
         """Our `price` is about to be read for this usage, and a cancelled caller must not wait."""
@@ -219,7 +248,7 @@ class RemoteProvider(Provider):
         if isinstance(result, ReasonixError):
             raise result
         if not isinstance(result, kind):
-            raise ProtocolError(f"{self.name} did not send a broker's answer. Check the base URL.")
+            raise self._no_broker()
         return result, answer
 
     def _vectors(self, answer: dict[str, Any]) -> list[list[float]]:
@@ -227,6 +256,9 @@ class RemoteProvider(Provider):
             return [protocol.unpack(text) for text in answer["vectors"]]
         except (KeyError, TypeError, ValueError):
             raise ProtocolError(f"{self.name} sent vectors that cannot be read") from None
+
+    def _no_broker(self) -> ProtocolError:
+        return ProtocolError(f"{self.name} did not send a broker's answer. Check the base URL.")
 
     def _too_old(self, feature: str) -> ConfigError:
         return ConfigError(

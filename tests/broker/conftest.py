@@ -5,6 +5,7 @@ import pytest
 import reasonix
 from reasonix.broker import Broker
 from reasonix.broker.limits import Limits
+from reasonix.broker.stores import open_store
 
 TOKEN = "master-token-0123456789"
 
@@ -25,6 +26,17 @@ def start(server):
 @pytest.fixture
 def broker(start):
     return start()
+
+
+@pytest.fixture(params=["sqlite", "redis"])
+def where(request, tmp_path):
+    return request.getfixturevalue("redis_url") if request.param == "redis" else tmp_path / "db"
+
+
+@pytest.fixture
+def store(where):
+    with contextlib.closing(open_store(where)) as opened:
+        yield opened
 
 
 def remote(broker, token=TOKEN, model="m", **options):

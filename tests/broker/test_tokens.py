@@ -21,17 +21,6 @@ from ..sockets import free_port, redis_server
 from .conftest import remote
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-def where(request, tmp_path):
-    return request.getfixturevalue("redis_url") if request.param == "redis" else tmp_path / "db"
-
-
-@pytest.fixture
-def store(where):
-    with contextlib.closing(open_store(where)) as opened:
-        yield opened
-
-
 @pytest.fixture
 def replicas(server, store, start, where):
     """Returns a provider on each of two brokers, for a new token with this scope."""

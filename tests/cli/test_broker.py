@@ -1,12 +1,17 @@
+import contextlib
+import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+from decimal import Decimal
 
 import pytest
 
 import reasonix
+from reasonix.broker.stores import Charge, Lease, open_store
+from reasonix.broker.tokens import mint
 from reasonix.testing import pause
 
 from ..observe import PATIENCE, Seen, eventually
@@ -39,6 +44,60 @@ def test_tokens_are_added_listed_and_revoked(cli):
     assert active == ["ci", "active", "fast", "2999-01-31T00:00Z", "5", "2", "99", "0"]
 
 
+def test_a_tokens_limits_are_changed_and_removed(cli):
+    def listed():
+        return cli("broker", "token", "list").out.splitlines()[1].split()[4:]
+
+    cli("broker", "token", "add", "ci", "--spend", "$50", "--per", "month", "--streams", 2)
+    assert listed() == ["-", "2", "-", "0", "$50", "month", "$0"]
+    cli("broker", "token", "set", "ci", "--per", "day", "--streams", "none", "--metrics")
+    assert listed() == ["-", "-", "-", "0", "$50", "day", "$0", "yes"]
+    cli("broker", "token", "set", "ci", "--spend", "none", "--no-metrics", "--budget", 7)
+    assert listed() == ["-", "-", "7", "0"]
+
+
+def test_usage_shows_dollars_over_a_range_in_three_shapes(cli, tmp_path):
+    def usage(*flags):
+        return cli("broker", "usage", "--store", tmp_path / "db", *flags).out
+
+    rows = [("2030-01-30", "m", "0.1"), ("2030-01-31", "m", "0.2"), ("2030-02-01", "=x", None)]
+    token = mint("ci")[1]
+    with contextlib.closing(open_store(tmp_path / "db")) as store:
+        for day, model, cost in rows:
+            charge = Charge(day, "ci", model, 1, 10, 5)
+            store.settle(Lease(day, token), charge, cost and Decimal(cost))
+    assert usage().split()[:12] == [*Charge._fields, "2030-01-30", "ci", "m", "1", "10", "5"]
+    assert [line.split()[-2:] for line in usage("--cost").splitlines()[2:]] == [
+        ["$0.2", "0"],
+        ["unknown", "1"],
+        ["$0.3", "1"],
+    ]
+    (row,) = json.loads(usage("--cost", "--json", "--by", "token", "--until", "2030-01"))
+    assert (row["token"], row["requests"], row["cost"]) == ("ci", 2, 0.3)
+    assert usage("--cost", "--csv", "--since", "2030-01-31").splitlines()[1:] == [
+        "2030-01-31,ci,m,1,10,5,0.2,0",
+        "2030-02-01,ci,'=x,1,10,5,,1",
+    ]
+    assert usage("--json", "--until", "7d").strip() == "[]"
+
+
+@posix
+def test_serve_pools_a_name_given_twice_and_writes_no_trace(server, config, tmp_path):
+    config(
+        f"endpoints.up.base_url = '{server.url}'\n"
+        f"endpoints.down.base_url = 'http://127.0.0.1:{free_port()}'"
+    )
+    server.play("hello")
+    port, environment = free_port(), {**os.environ, "REASONIX_TRACE": str(tmp_path / "trace")}
+    environment["REASONIX_BROKER_TOKEN"] = "t" * 20
+    serve = [sys.executable, "-m", "reasonix", "broker", "serve", "--port", port]
+    serve += ["-m", "m=down/a", "-m", "m=up/b", "-m", "m=down/c"]
+    with running(*serve, port=port, env=environment):
+        remote = reasonix.connect("broker/m", base_url=f"127.0.0.1:{port}", api_key="t" * 20)
+        assert remote.complete("hi").provider == "up/b"
+    assert not (tmp_path / "trace").exists()
+
+
 @pytest.mark.parametrize(
     "args, said",
     [
@@ -48,6 +107,14 @@ def test_tokens_are_added_listed_and_revoked(cli):
         (["token", "add", "a", "--expires", "soon"], "30d"),
         (["token", "add", "a", "--expires", "2001-01-01"], "past"),
         (["token", "revoke", "nobody"], "no active token"),
+        (["token", "add", "a", "--spend", "lots"], "US dollars"),
+        (["token", "add", "a", "--per", "day"], "--spend"),
+        (["token", "set", "taken", "--per", "day"], "--spend"),
+        (["token", "set", "taken"], "name a limit"),
+        (["token", "set", "nobody", "--spend", "1"], "no active token"),
+        (["usage", "--since", "soon"], "YYYY-MM-DD"),
+        (["usage", "--since", "2030-02", "--until", "2030-01"], "after"),
+        (["usage", "--by", "colour"], "--by"),
         (["usage", "--store", "mistyped.db"], "no store"),
         (["serve"], "name models"),
         (["serve", "-m", "ollama/m", "--host", "0.0.0.0"], "--insecure"),

@@ -9,6 +9,7 @@ import pytest
 import reasonix
 from reasonix.testing import hang
 
+from ..broker.links import link
 from ..observe import PATIENCE, Seen, eventually
 from ..sockets import free_port, program, running
 from ..test_examples import EXAMPLES
@@ -44,10 +45,10 @@ def cluster(redis_url, tls, authority, tmp_path, monkeypatch):
             running(program("nginx"), "-e", "stderr", "-c", tmp_path / "nginx.conf", port=port)
         )
 
-        def connect(*flags):
+        def connect(*flags, through=lambda port: port, **options):
             secret = subprocess.check_output([*BROKER, "token", "add", "ci", *flags], text=True)
-            url, once = f"https://127.0.0.1:{port}", reasonix.Retry(attempts=1)
-            return reasonix.connect("broker/m", base_url=url, api_key=secret, retry=once)
+            url, once = f"https://127.0.0.1:{through(port)}", reasonix.Retry(attempts=1)
+            return reasonix.connect("broker/m", base_url=url, api_key=secret, retry=once, **options)
 
         yield replicas, connect
 
@@ -64,6 +65,24 @@ def test_a_cancel_passes_through_nginx(server, cluster):
     server.play(["a", hang()])
     cluster[1]().stream("hi").close()
     assert server.disconnected.wait(PATIENCE)
+
+
+def test_a_rejoin_and_a_stop_find_their_replica(server, cluster, raw_server):
+    proxies, words = [], [f"wörd{n} " for n in range(200)]
+
+    def flaky(port):
+        proxies.append(raw_server(link(port, 24_000, "close")))
+        return proxies[0].port
+
+    provider = cluster[1](through=flaky, reconnect=60)
+    server.play(words * 3)
+    for _ in range(12):
+        assert Seen(provider.stream("hi")).text == "".join(words * 3)
+    assert len(server.requests) == 12 and len(proxies[0].connections) > 24
+    for _ in range(6):
+        server.play(["a", hang()])
+        provider.stream("hi").close()
+        assert server.disconnected.wait(PATIENCE)
 
 
 def test_a_run_survives_a_killed_replica_whose_slot_comes_back(server, cluster):

@@ -7,6 +7,8 @@ from typing import Any
 
 from ...codec import dumps
 from ...providers.provider import Provider
+from ...request import Request
+from .door.behind import taken_by
 from .native import facts_of
 
 
@@ -23,7 +25,12 @@ def listing(names: list[str], headers: Mapping[str, str]) -> dict[str, Any]:
 
 
 def description(name: str, provider: Provider, headers: Mapping[str, str]) -> dict[str, Any]:
-    return _entry(name, headers) | {"reasonix": dumps(facts_of(provider))}
+    takes = taken_by(provider, Request("."))
+    ours = {
+        "reasonix": dumps(facts_of(provider)),
+        "takes": None if takes is None else sorted(takes),
+    }
+    return _entry(name, headers) | ours
 
 
 def _entry(name: str, headers: Mapping[str, str]) -> dict[str, Any]:

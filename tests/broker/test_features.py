@@ -1,0 +1,217 @@
+"""What a provider can do, a remote one can; and a broker that is too old says so."""
+
+import pickle
+import threading
+
+import pytest
+import requests
+
+import reasonix
+from reasonix.messages import prefill
+from reasonix.providers import remote as client
+from reasonix.testing import ScriptedProvider, cite, hang, image, refuse, token
+
+from ..observe import PATIENCE, PNG, Seen, set_after
+from ..sockets import answers, free_port, port_of, read_request
+from .conftest import TOKEN, remote
+from .links import link
+from .test_native import DONE, OPEN, frame
+from .test_reconnect import HI, status
+
+AUTH = {"Authorization": f"Bearer {TOKEN}"}
+PRICE = reasonix.Price("0.5", 2, cached="0.05")
+USER = reasonix.Message("user", "hi")
+
+
+def test_embeddings_are_the_same_and_many_are_split(server, start, monkeypatch):
+    monkeypatch.setattr(client, "MAX_TEXTS", 2)
+    direct, texts = server.connect(price=PRICE), ["a", "bb", "é"]
+    made, expected = (
+        remote(start(direct)).embed(texts, dimensions=4),
+        direct.embed(texts, dimensions=4),
+    )
+    assert (made.vectors, made.model) == (expected.vectors, expected.model)
+    assert made.usage.cost > 0 and len(server.requests) == 3
+
+
+def test_a_failure_to_embed_is_the_vendors_own_with_what_was_paid(server, broker, monkeypatch):
+    monkeypatch.setattr(client, "MAX_TEXTS", 1)
+    server.play("first", refuse(401))
+    with pytest.raises(reasonix.AuthError, match=r"^openai/scripted") as caught:
+        remote(broker).embed(["a", "b"])
+    assert caught.value.usage.input_tokens > 0
+    with pytest.raises(reasonix.UnknownModelError):
+        remote(broker, model="nope").embed("a")
+
+
+@pytest.mark.parametrize("method", ["embed", "count_tokens"])
+def test_a_cancel_of_either_reaches_the_vendor(server, start, method):
+    server.play(hang())
+    provider = remote(start(server.connect("gemini")))
+    with pytest.raises(reasonix.CancelledError):
+        getattr(provider, method)("hi", cancel=set_after(server.asked))
+    assert server.disconnected.wait(PATIENCE)
+
+
+def test_the_count_is_the_vendors(server, start):
+    direct = server.connect("anthropic")
+    assert remote(start(direct)).count_tokens("hi") == direct.count_tokens("hi")
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("body", [b"[]", b'{"result": "{\\"reasonix\\":1,\\"value\\":{\\"type\\":\\"Embeddings\\",\\"vectors\\":[]}}", "vectors": ["AAAA"]}'])  # fmt: skip  # noqa: E501
+def test_an_answer_that_is_no_brokers_is_a_protocol_error(raw_server, body):
+    answer = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    with pytest.raises(reasonix.ProtocolError):
+        raw_server(answers(answer)).connect("broker/m").embed("a")
+
+
+@pytest.mark.parametrize(
+    "path, value", [("/embed", {"texts": [1]}), ("/stream/strict", {"needs": ["x"]})]
+)
+def test_a_body_that_it_cannot_serve_is_refused(broker, path, value):
+    body = reasonix.dumps({**reasonix.loads(HI), **value})
+    assert requests.post(broker.url + path, body, headers=AUTH).status_code == 400
+
+
+def test_search_needs_the_operators_leave_and_the_new_parts_of_a_reply_arrive(server, start):
+    direct, settings = server.connect("gemini"), {"search": True, "logprobs": 1}
+    server.play([token("a", -0.5, {"a": -0.5}), cite("b", "https://h.test"), image(PNG)])
+    with pytest.raises(reasonix.ConfigError, match="--allow-extra"):
+        remote(start(direct)).stream("hi", **settings)
+    assert server.requests == []
+    reply = remote(start(direct, allow_extra=["search"])).complete("hi", **settings)
+    assert reply == direct.complete("hi", **settings)
+    assert reply.citations and reply.logprobs and reply.images
+
+
+def test_a_client_of_the_first_release_gets_text_where_it_expects_text(server, start):
+    server.play(["a", image(PNG)])
+    text = requests.post(f"{start(server.connect('gemini')).url}/v1/stream", HI, headers=AUTH).text
+    assert reasonix.loads(text.rpartition("data: ")[2]).reply.message.content == "a"
+
+
+NEW = {
+    "search": reasonix.Request("hi", search=True),
+    "logprobs": reasonix.Request("hi", logprobs=0),
+    "prefill": reasonix.Request([USER, prefill("a")]),
+    "paused": reasonix.Request([USER, reasonix.Message("assistant", "a", state={"paused": True})]),
+    "images": reasonix.Request([USER, reasonix.Message("assistant", reasonix.Image(PNG)), USER]),
+    "audio": reasonix.Request(
+        reasonix.Message("user", reasonix.File(b"a", media_type="audio/wav"))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEW)
+def test_a_new_field_reaches_the_provider(start, name):
+    provider = ScriptedProvider("b")
+    remote(start(provider, allow_extra="search")).complete(NEW[name])
+    assert provider.requests == [NEW[name]]
+
+
+@pytest.fixture
+def old(raw_server):
+    """A provider on a broker that has only the first release's route."""
+
+    def serve(sock):
+        known = read_request(sock)[0].startswith(b"POST /v1/stream ")
+        sock.sendall(OPEN + frame("chunk", DONE) if known else status(404, "unknown_route"))
+
+    return raw_server(serve).connect("broker/m")
+
+
+@pytest.mark.parametrize("name", NEW)
+def test_a_new_field_fails_on_an_old_broker(old, name):
+    with pytest.raises(reasonix.ConfigError, match=f"{name}.*upgrade"):
+        old.stream(NEW[name])
+
+
+def test_an_old_broker_streams_has_no_price_and_leaves_counting_to_us(old):
+    assert old.price is None and old.complete("hi") == DONE.reply and old.count_tokens("hi") > 0
+    with pytest.raises(reasonix.ConfigError, match=r"embeddings.*upgrade"):
+        old.embed("a")
+
+
+def test_the_price_and_window_are_told_when_asked_or_with_a_stream(server, start):
+    server.play("hello")
+    broker = start(server.connect(price=PRICE, context_window=999))
+    asked, told = remote(broker), remote(broker)
+    assert asked.known_price is None and (asked.price, asked.context_window) == (PRICE, 999)
+    assert reasonix.Agent(remote(broker)).run("hi", max_cost=1).usage.cost > 0
+    told.complete("hi")
+    broker.close()
+    assert (told.price, pickle.loads(pickle.dumps(told)).context_window) == (PRICE, 999)
+    told.price, told.context_window = reasonix.Price(1, 1), 5
+    assert (told.known_price, told.context_window) == (reasonix.Price(1, 1), 5)
+
+
+def test_a_description_that_was_cut_is_not_taken_for_no_price(server, start, raw_server):
+    port = port_of(start(server.connect("anthropic", price=PRICE)).url)
+    provider = raw_server(link(port, 17, "close"), link(port)).connect("broker/m", api_key=TOKEN)
+    takes = server.connect("anthropic").takes(reasonix.Request("hi"))
+    assert (provider.price, provider.takes(reasonix.Request("hi"))) == (PRICE, takes)
+
+
+def test_a_cap_does_not_keep_a_cancel_waiting_for_the_price(raw_server):
+    silent = raw_server(answers(hang=True))
+    with pytest.raises(reasonix.CancelledError):
+        agent = reasonix.Agent(silent.connect("broker/m"))
+        agent.run("hi", max_cost=1, cancel=set_after(silent.accepted))
+    assert len(silent.connections) == 1
+
+
+def test_a_broker_that_is_down_has_no_price_and_a_cap_says_why():
+    provider = reasonix.connect("broker/m", base_url=f"127.0.0.1:{free_port()}")
+    assert provider.price is provider.context_window is None
+    with pytest.raises(reasonix.ConnectError):
+        reasonix.Agent(provider).run("hi", max_cost=1)
+
+
+def test_a_cancelled_stream_is_priced_without_asking(server, start):
+    server.play(["a", hang()])
+    cancel = threading.Event()
+    stream = remote(start(server.connect(price=PRICE))).stream("hi", cancel=cancel)
+    cancel.set()
+    usage = Seen(stream).error.usage
+    assert usage.estimated and usage.cost > 0
+
+
+def test_models_come_in_the_shape_of_the_sdk_that_asks(broker):
+    def get(path, **more):
+        return requests.get(f"{broker.url}/v1/models{path}", headers={"x-api-key": TOKEN, **more})
+
+    assert get("/m").json()["object"] == "model" and get("/nope").status_code == 404
+    theirs = {"anthropic-version": "2023-06-01"}
+    page = get("", **theirs).json()
+    assert (page["has_more"], page["last_id"], page["data"][0]["type"]) == (False, "other", "model")
+    assert get("/nope", **theirs).json()["error"]["type"] == "not_found_error"
+
+
+@pytest.mark.parametrize(
+    "allowed, answer",
+    [
+        (["HTTPS://a.test:443/"], "https://a.test"),
+        ("*", "*"),
+        (["https://b.test"], None),
+        ([], None),
+    ],
+)
+def test_only_pages_of_allowed_origins_may_call(start, allowed, answer):
+    url, page = f"{start(allow_origins=allowed).url}/v1/models", {"Origin": "https://a.test"}
+    asked = requests.options(url, headers={**page, "Access-Control-Request-Headers": "x-api-key"})
+    assert asked.headers.get("Access-Control-Allow-Headers") == (answer and "x-api-key")
+    refused, served = requests.get(url, headers=page), requests.get(url, headers=page | AUTH)
+    assert (asked.status_code, refused.status_code) == (200 if answer else 403, 401)
+    for response in (asked, refused, served):
+        assert response.headers.get("Access-Control-Allow-Origin") == answer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"allow_origins": ["a.test"]}, {"max_reconnect": -1}, {"store": "redis://:secret@h/0?no=1"}],
+)
+def test_a_wrong_option_is_named_without_a_password(start, options):
+    with pytest.raises(reasonix.ConfigError) as caught:
+        start(**options)
+    assert "secret" not in repr(caught.value) and caught.value.__context__ is None

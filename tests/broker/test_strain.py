@@ -1,0 +1,154 @@
+"""Out of something, it says 503 and blames nobody else."""
+
+import concurrent.futures
+import contextlib
+import errno
+import select
+import selectors
+import socket
+import sqlite3
+import sys
+import threading
+
+import pytest
+import requests
+
+import reasonix
+from reasonix.broker.http import monitor
+from reasonix.broker.limits import Limits
+from reasonix.broker.stores import Lease, StoreDown, open_store
+from reasonix.broker.stores.sqlite import SQLiteStore
+from reasonix.broker.tokens import mint
+from reasonix.broker.workload import Workload
+from reasonix.formats import database
+from reasonix.testing import hang
+
+from ..observe import PATIENCE, Seen, eventually
+from .conftest import TOKEN, remote
+from .test_metrics import metric
+from .test_refusals import DOOR, HI, exchange, post
+
+
+def refusal(provider):
+    return Seen(lambda: provider.stream("hi")).error
+
+
+@pytest.mark.parametrize("name", ["process_request_thread", "reasonix-held"])
+def test_out_of_threads_is_a_503(server, broker, monkeypatch, name):
+    def start(thread, start=threading.Thread.start):
+        if name in (thread.name, thread._target.__name__):
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    server.play("hello")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", start)
+        error = refusal(remote(broker, reconnect=9))
+    assert (error.status, error.code) == (503, "broker_busy") and "threads" in str(error)
+    assert refusal(remote(broker, reconnect=9)) is None
+
+
+def test_out_of_descriptors_to_accept_is_a_503(broker, monkeypatch):
+    failures = [OSError(errno.EMFILE, "Too many open files")]
+
+    def accept(sock, accept=socket.socket.accept):
+        if failures:
+            raise failures.pop()
+        return accept(sock)
+
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    answer = exchange(broker, post(HI))
+    assert answer.startswith(b"HTTP/1.1 503") and b"descriptors" in answer
+
+
+def test_out_of_descriptors_to_call_the_vendor_is_a_503_that_may_be_retried(start):
+    class Short(reasonix.Provider):
+        def open(self, request, cancel):
+            raise reasonix.ConnectError("cannot reach the vendor") from OSError(errno.EMFILE, "")
+
+    broker = start(Short())
+    answer = requests.post(broker.url + DOOR, json=HI, headers={"X-Api-Key": TOKEN})
+    assert answer.status_code == 503 and "X-Should-Retry" not in answer.headers
+    assert "vendor" not in answer.text and refusal(remote(broker)).code == "broker_busy"
+
+
+def test_clients_are_watched_where_select_takes_only_a_few_sockets(server, start, monkeypatch):
+    class Small(selectors.SelectSelector):
+        def _select(self, readers, writers, _, timeout):
+            assert len(readers) <= 2
+            return select.select(readers, writers, [], timeout)
+
+    monkeypatch.setattr(selectors, "DefaultSelector", Small)
+    monkeypatch.setattr(monitor, "GROUP", 2)
+    broker = start()
+    server.play(["a", hang()])
+    for stream in [remote(broker).stream("hi") for _ in range(7)]:
+        stream.close()
+    eventually(lambda: metric(broker, "open_streams") == 0)
+
+
+def test_large_bodies_are_parsed_one_at_a_time_and_yield_the_gil_often():
+    workload, before = Workload(Limits(large_body=3)), sys.getswitchinterval()
+
+    def parse(body):
+        with workload.parsing(body):
+            return True
+
+    sys.setswitchinterval(0.1)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(2) as pool:
+            with workload.parsing(b"large"):
+                large, small = pool.submit(parse, b"large"), pool.submit(parse, b"{}")
+                assert small.result(PATIENCE) and not large.done()
+                assert sys.getswitchinterval() < 0.01
+            assert large.result(PATIENCE) and sys.getswitchinterval() > 0.09
+    finally:
+        sys.setswitchinterval(before)
+
+
+def test_the_waits_for_a_locked_store_do_not_add_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0.3)
+    token, waits = mint("ci", streams=9)[1], []
+    with (
+        contextlib.closing(open_store(tmp_path / "db")) as store,
+        contextlib.closing(sqlite3.connect(tmp_path / "db")) as other,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        store.add(token)
+        store._writer._db.set_trace_callback(waits.append)
+        other.execute("BEGIN IMMEDIATE")
+        with store._writer.using():
+            second = pool.submit(store.admit, Lease("a", token))
+            assert store.find(token.digest) == token  # It has not queued up.
+            concurrent.futures.wait([second], 0.2)
+        assert isinstance(second.exception(), StoreDown)
+    given = [int(said.rpartition(" ")[2]) for said in waits if "busy_timeout" in said]
+    assert all(milliseconds <= 200 for milliseconds in given)
+
+
+def down(*args):
+    raise StoreDown("gone")
+
+
+def test_a_charge_that_is_lost_at_shutdown_is_logged(server, start, tmp_path, monkeypatch, caplog):
+    server.play("hello")
+    broker = start(store=tmp_path / "db")
+    monkeypatch.setattr(SQLiteStore, "settle", down)
+    remote(broker).complete("hi")
+    broker.close()
+    assert "is lost" in caplog.text and "model=m requests=1 input_tokens=10" in caplog.text
+
+
+def test_slots_that_lapsed_in_an_outage_are_restored_before_the_next_request(
+    server, start, store, where, monkeypatch
+):
+    secret, token = mint("ci", streams=1)
+    store.add(token)
+    provider = remote(start(store=where, limits=Limits(lease=0.6)), secret)
+    server.play(["a", hang()])
+    with contextlib.closing(provider.stream("hi")), monkeypatch.context() as patch:
+        patch.setattr(type(store), "renew", down)
+        with contextlib.closing(open_store(where, Limits(lease=-1))) as looking:
+            eventually(lambda: not looking.admit(Lease("look", token)).limit)
+        patch.undo()
+        assert refusal(provider).code == "broker_stream_limit"
