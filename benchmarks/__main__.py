@@ -3,7 +3,7 @@
 import platform
 import sys
 
-from . import broker, scaling, scorecard, speed
+from . import broker, embed, gateway, runs, scaling, scorecard, speed, tail
 from .harness import missed, vendor
 
 SUITES = {
@@ -12,6 +12,10 @@ SUITES = {
     "call": speed.call,
     "cold": speed.cold,
     "cancel": speed.cancel,
+    "embed": embed.run,
+    "tail": tail.run,
+    "runs": runs.run,
+    "gateway": gateway.run,
     "door": broker.door,
     "load": broker.load,
     "scaling": scaling.run,

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import sys
 import textwrap
@@ -105,9 +106,18 @@ def test_the_frames_in_the_protocol_load():
     assert (text, error.reason) == (reasonix.Text("Hello"), "eof")
 
 
-def test_every_preset_and_public_name_is_in_the_manual():
+def test_every_preset_is_in_the_manual():
     for vendor, preset in VENDORS.items():
         row = rf"^``{vendor}`` +``{preset.key_variables[0]}``"
         assert vendor == "broker" or re.search(row, PAGES["vendors.rst"], re.M)
-    listed = set(re.findall(r":: (\w+)$", PAGES["api.rst"], re.M))
-    assert listed >= {*reasonix.__all__, *reasonix.testing.__all__} - {"__version__"}
+
+
+def test_the_reference_is_what_the_docstrings_say():
+    script = runpy.run_path(str(ROOT / "scripts" / "update_docs.py"))
+    written = PAGES["api.rst"].partition(script["MARK"])[2]
+    assert written.strip() == script["reference"]().strip(), "run scripts/update_docs.py"
+
+
+def test_every_page_is_in_the_index():
+    listed = set(re.findall(r"^   ([\w-]+)$", PAGES["index.rst"], re.M))
+    assert listed == {path.stem for path in ROOT.glob("docs/*.rst")} - {"index"}

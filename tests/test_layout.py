@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -88,7 +89,12 @@ assert handlers == [signal.getsignal(number) for number in (signal.SIGINT, signa
 
 
 @pytest.mark.parametrize(
-    "module", ["reasonix", "reasonix.testing", "reasonix.broker", "reasonix.batch"]
+    "module",
+    [
+        "reasonix",
+        "reasonix.testing, reasonix.broker, reasonix.batch",
+        "reasonix.mcp, reasonix.otel, reasonix.web, reasonix.routing.cached",
+    ],
 )
 def test_importing_starts_no_thread_reads_no_file_and_opens_no_socket(module):
     subprocess.run([sys.executable, "-c", QUIET_IMPORT.format(module)], check=True)
@@ -100,8 +106,14 @@ del os.fork, os.register_at_fork
 sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "grp"]))
 import reasonix
 print(reasonix.connect("openai/m", base_url=sys.argv[1]).complete("hi").text)
-print(*{"cattrs", "reasonix.broker", "reasonix.cli", "sqlite3", "tqdm"} & sys.modules.keys())
+print(*sys.modules)
 """
+ROOMS = (
+    r"(agent|batch|broker|cli|codec|mcp|otel|routing|testing|web)\b|catalog\.(table|entries)"
+    r"|providers\.(auth_tokens|background|batches|cloud|counting|embedding|remote|texts)"
+    r"|wires\.(batch|bedrock|counting|embeddings|vertex)|transport\.(trace|framing\.aws)"
+    r"|(asyncio|botocore|cattrs|opentelemetry|sqlite3|tqdm)\b"
+)
 
 
 def test_streaming_needs_no_unix_call_and_loads_nothing_else(server):
@@ -109,4 +121,6 @@ def test_streaming_needs_no_unix_call_and_loads_nothing_else(server):
     output = subprocess.check_output(
         [sys.executable, "-c", STREAM_WITHOUT_UNIX, server.url], text=True
     )
-    assert output == "hello\n\n"
+    text, *loaded = output.split()
+    assert text == "hello"
+    assert not [name for name in loaded if re.match(ROOMS, name.removeprefix("reasonix."))]

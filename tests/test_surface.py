@@ -1,4 +1,4 @@
-"""What is public stays. surface.txt lists it: a release may add lines, and never removes one."""
+"""What is public stays. surface.txt lists it: a release may only add to it."""
 
 import argparse
 import importlib.metadata
@@ -7,9 +7,14 @@ from pathlib import Path
 
 import reasonix
 import reasonix.broker
+import reasonix.mcp
+import reasonix.otel
 import reasonix.testing
+import reasonix.web
 from reasonix import cli
 from reasonix.broker import handler
+
+MODULES = (reasonix, reasonix.broker, reasonix.mcp, reasonix.otel, reasonix.testing, reasonix.web)
 
 
 def signature(function):
@@ -20,7 +25,7 @@ def signature(function):
 
 
 def names():
-    for module in (reasonix, reasonix.broker, reasonix.testing):
+    for module in MODULES:
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if inspect.isclass(value):
@@ -30,7 +35,7 @@ def names():
 
 
 def members(cls, path):
-    public = {name for module in (reasonix, reasonix.testing) for name in module.__all__}
+    public = {name for module in MODULES for name in module.__all__}
     bases = [b.__name__ for b in cls.__mro__[1:] if b.__name__ in public | {"ValueError"}]
     made = signature(cls.__init__) if inspect.isfunction(cls.__init__) else ""
     yield " < ".join([path + made, *bases])

@@ -1,4 +1,7 @@
-"""Builds the sdist and the wheel, and uses each from a fresh environment: check.py FOLDER"""
+"""Builds the sdist and the wheel, and uses each from a fresh environment: check.py FOLDER [--all]
+
+With --all it also installs from this clone's git URL, and each extra by itself.
+"""
 
 import shutil
 import subprocess
@@ -7,22 +10,31 @@ import venv
 from pathlib import Path
 
 here, work = Path(__file__).resolve().parent, Path(sys.argv[1]).resolve()
+root, everything = here.parent.parent, "--all" in sys.argv
 
 
 def run(*command):
     subprocess.run(command, check=True, cwd=work)
 
 
-run(sys.executable, "-m", "build", "-q", "--outdir", work / "dist", here.parent.parent)
+def installed(name, requirement):
+    venv.create(work / name, with_pip=True)
+    programs = work / name / ("Scripts" if sys.platform == "win32" else "bin")
+    run(programs / "python", "-m", "pip", "install", "-q", requirement)
+    return programs / "python"
+
+
+run(sys.executable, "-m", "build", "-q", "--outdir", work / "dist", root)
 (sdist,), (wheel,) = work.glob("dist/*.tar.gz"), work.glob("dist/*.whl")
 run(sys.executable, "-m", "twine", "check", "--strict", sdist, wheel)
-shutil.copy(here / "typed_user.py", work)
-for built in sdist, wheel:
-    folder = work / built.suffix[1:]
-    venv.create(folder, with_pip=True)
-    programs = folder / ("Scripts" if sys.platform == "win32" else "bin")
-    run(programs / "python", "-m", "pip", "install", "-q", built)
-    run(programs / "reasonix", "demo")
-    run(programs / "python", "typed_user.py")
-python = programs / "python"
+for script in "typed_user.py", "readme.py", "extras.py":
+    shutil.copy(here / script, work)
+sources = {"git": f"git+{root.as_uri()}"} if everything else {}
+for name, source in {**sources, "sdist": sdist, "wheel": wheel}.items():
+    python = installed(name, source)
+    run(python.with_name("reasonix"), "demo")
+    run(python, "typed_user.py")
+    run(python, "readme.py", root / "README.rst")
 run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, "typed_user.py")
+for extra in ("aws", "azure", "gcp", "otel", "redis", "xlsx") if everything else ():
+    run(installed(f"with-{extra}", f"{wheel}[{extra}]"), "extras.py", extra)
