@@ -30,7 +30,8 @@ class Preset:
 
 _NEW_LIMIT = "max_completion_tokens"
 _LOCAL_SAMPLING = ("top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty")
-_OPENAIS_OWN = ("verbosity", "metadata", "prompt_cache_key", "safety_identifier")
+_OPENAIS_OWN: tuple[str, ...] = ("verbosity", "metadata", "prompt_cache_key", "safety_identifier")
+_OPENAIS_OWN += ("prompt_cache_retention",)
 _PENALTIES = ("frequency_penalty", "presence_penalty")
 _ALL_BUT_BASICS = (*_LOCAL_SAMPLING, *_OPENAIS_OWN, "random_seed", "logit_bias")
 _OPENAI = Quirks(
@@ -77,6 +78,7 @@ PRESETS = {
             prefill="prefix",
             prefill_version="beta",
             prefill_with_tools=False,
+            prefill_with_reasoning=True,
         ),
     ),
     "azure": Preset(
@@ -133,6 +135,7 @@ PRESETS = {
                 "logit_bias",
                 "verbosity",
                 "safety_identifier",
+                "prompt_cache_retention",
             ),
             prefill="prefix",
             prefill_echoes=True,
@@ -230,6 +233,7 @@ PRESETS = {
             reasoning_field="reasoning_content",
             audio="wav_or_mp3",
             prefill="trailing",
+            prefill_with_reasoning=True,
         ),
         needs_key=False,
     ),

@@ -19,9 +19,7 @@ from ..results import Embeddings, Reply
 from ..transport.call import Call, Head
 from ..transport.client import Client
 from ..wires import WIRES
-from ..wires.body import Prepared as Prepared
-from ..wires.body import encode as encode
-from ..wires.body import overlap_of, prepare
+from ..wires.body import Prepared, encode, overlap_of, prepare
 from ..wires.decoder import TurnDecoder
 from ..wires.switch import wire_for
 from ..wires.turn import Turn

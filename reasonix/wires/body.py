@@ -18,6 +18,7 @@ from .decoder import WRONG_SHAPE
 from .hints import HINTS, hints_of, placed
 from .history import repair
 from .prose import Overlap
+from .schemas import with_root_inline
 from .switch import wire_for
 from .wire import Json, Target, Wire, merge
 
@@ -50,7 +51,10 @@ def prepare(own: Wire, request: Request, target: Target) -> Prepared:
 
 def body_of(wire: Wire, request: Request, target: Target) -> Json:
     """Return the body, or raise `ConfigError` for what the target cannot do."""
-    takes = wire.takes(target)
+    takes, hints = set(wire.takes(target)), hints_of(request)
+    places = wire.hints_for(request, target) if hints else {}
+    if hints.get("citations") and "citations" in places:
+        takes.add("text_files")
     if request.search and "search" not in takes:
         raise target.cannot(_NO_SEARCH)
     if request.logprobs is not None and "logprobs" not in takes:
@@ -70,8 +74,7 @@ def body_of(wire: Wire, request: Request, target: Target) -> Json:
     body = wire.build(
         attrs.evolve(request, messages=messages, tools=tools, tool_choice=choice), target
     )
-    if hints := hints_of(request):
-        body = merge(body, placed(hints, wire.hints_for(request, target)))
+    body = merge(body, placed(hints, places))
     stay = {name: value for name, value in extra.items() if name not in wire.sampling}
     return merge(merge(body, placed(extra, wire.sampling)), stay)
 
@@ -91,6 +94,8 @@ def _check_prefill(request: Request, target: Target, takes: Collection[str]) -> 
         "search": request.search,
         "logprobs": request.logprobs is not None,
         "thinking": thinking and target.traits.family == "claude",
+        # It has lost its signature, if it had one.
+        "reasoning": request.messages[-1].reasoning and not target.quirks.prefill_with_reasoning,
     }
     for name, present in obstacles.items():
         if present:
@@ -101,8 +106,8 @@ def _typed(tool: Tool) -> Tool:
     """Arguments are always an object, but vendors want to be told."""
     if "type" in tool.parameters:
         return tool
-    fields: Json = {} if "$ref" in tool.parameters else {"properties": {}}
-    return attrs.evolve(tool, parameters={"type": "object", **fields, **tool.parameters})
+    schema = {"type": "object", "properties": {}, **with_root_inline(tool.parameters)}
+    return attrs.evolve(tool, parameters=schema)
 
 
 def encode(body: Json) -> bytes:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, Union
 
 import attrs
 
-from ..attachments import File, Image, relabelled
+from ..attachments import Attachment, File, Image, relabelled
 from ..formats import jsontext, textfile
 from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, is_paused, parts_of
 from .state import cache_marks_of, is_signed_summary, layout_of
@@ -39,7 +39,8 @@ def repair(
     """
     slots: list[Message] = []
     waiting: dict[str, list[int]] = {}
-    for given in map(_with_true_parts, messages):
+    for original in messages:
+        given = _with_true_parts(original, "text_files" in takes)
         if given.role == "tool":
             if places := waiting.get(given.tool_call_id or ""):
                 slots[places.pop(0)] = given
@@ -59,20 +60,28 @@ def repair(
     return slots
 
 
-def _with_true_parts(message: Message) -> Message:
+def _with_true_parts(message: Message, takes_text_files: bool) -> Message:
     if isinstance(message.content, str):
         return message
-    return attrs.evolve(message, content=[_true_part(part) for part in message.content])
+    inline = not (takes_text_files and message.role in ("user", "tool"))
+    return attrs.evolve(message, content=[_true_part(part, inline) for part in message.content])
 
 
-def _true_part(part: Part) -> Part:
+def is_text_file(part: Attachment) -> bool:
+    textual = _TEXTUAL(part.media_type or "") is not None
+    return isinstance(part, File) and part.data is not None and textual
+
+
+def _true_part(part: Part, inline: bool) -> Part:
     """Few vendors take a text file as a file; all take text. None takes a wrong label."""
     if isinstance(part, str):
         return part
-    if not isinstance(part, File) or part.data is None or not _TEXTUAL(part.media_type or ""):
+    if not (isinstance(part, File) and is_text_file(part)):
         return relabelled(part)
+    if not inline:
+        return part
     name = jsontext.compact(part.name or "")
-    return f"<file name={name}>\n{textfile.decode(part.data)}\n</file>"
+    return f"<file name={name}>\n{textfile.decode(part.data or b'')}\n</file>"
 
 
 def _for_vendor(message: Message, vendor: str, takes: Collection[str]) -> list[Message]:

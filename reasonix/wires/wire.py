@@ -69,8 +69,12 @@ class Quirks:
     prefill_echoes: bool = False
     prefill_with_tools: bool = True
     prefill_with_thinking: bool = True
+    #: It goes on after the reasoning that the cut turn had shown.
+    prefill_with_reasoning: bool = False
     #: The version of its API that has prefill, in place of the base URL's.
     prefill_version: str | None = None
+    #: Claude is to cite the documents of this request.
+    cites_documents: bool = False
     #: It serves Responses beside chat completions.
     has_responses: bool = False
     #: What a refusal has said needs Responses: "tools", or "all".

@@ -98,6 +98,15 @@ def test_a_prefill_that_may_not_work_is_refused_first(server, ref, settings):
     assert not server.requests
 
 
+def test_a_prefill_with_reasoning_goes_only_where_that_is_unsigned(sent):
+    thought = [ASKED, attrs.evolve(prefill("The sky"), reasoning="Hm.")]
+    for ref in ("deepseek", "llamacpp"):
+        assert sent(ref, thought)["messages"][-1]["reasoning_content"] == "Hm."
+    for ref in ("mistral", "anthropic/claude-haiku-4-5", "gemini/gemini-2.5-flash"):
+        with pytest.raises(reasonix.ConfigError, match="reasoning"):
+            sent(ref, thought)
+
+
 def claude_turn(blocks, reason="end_turn", vendor="anthropic"):
     starts = [
         {"type": "content_block_start", "index": index, "content_block": block}

@@ -360,3 +360,18 @@ def test_betas_join_the_users_own(posted):
     options = {"headers": {"Anthropic-Beta": "mine"}}
     request = posted("anthropic", extra=wishes, options=options)
     assert request.headers["anthropic-beta"] == "mine,new-1"
+
+
+def test_of_context_management_only_clearing_is_a_hint(sent):
+    edits = [{"type": "clear_thinking_20251015"}, {"type": "compact_20260112"}]
+    body = sent("anthropic", extra={HINTS: {"context_management": {"edits": edits}}})
+    assert body["context_management"] == {"edits": edits[:1]}
+
+
+def test_documents_are_sent_for_citing_on_a_hint(sent):
+    asked = [Message("user", [File(b"Otters swim.", name="a.txt"), File(PDF)])]
+    wishes = {"extra": {HINTS: {"citations": True}}}
+    text, pdf = sent("anthropic", asked, **wishes)["messages"][0]["content"]
+    assert (text["source"]["data"], text["title"]) == ("Otters swim.", "a.txt")
+    assert text["citations"] == pdf["citations"] == {"enabled": True}
+    assert sent("gemini", asked, **wishes) == sent("gemini", asked)

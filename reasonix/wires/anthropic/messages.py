@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...attachments import Attachment, Image, as_base64, kind_of
+from ...attachments import Attachment, File, as_base64, kind_of
+from ...formats import textfile
 from ...messages import Message, Part, parts_of
 from .. import history
 from ..state import cache_marks_of, is_signed_summary
@@ -127,7 +128,16 @@ def _attachment(part: Attachment, target: Target) -> Json:
     if kind_of(part) in ("audio", "video"):
         raise target.cannot(f"{kind_of(part)}: Messages has only images and documents")
     source = {"type": "base64", "media_type": part.media_type, "data": as_base64(part)}
+    if part.url:
+        source = {"type": "url", "url": part.url}
+    elif history.is_text_file(part):
+        text = textfile.decode(part.data or b"")
+        source = {"type": "text", "media_type": "text/plain", "data": text}
+    if not isinstance(part, File):
+        return {"type": "image", "source": source}
+    cited = present(title=part.name, citations={"enabled": True})
     return {
-        "type": "image" if isinstance(part, Image) else "document",
-        "source": {"type": "url", "url": part.url} if part.url else source,
+        "type": "document",
+        "source": source,
+        **(cited if target.quirks.cites_documents else {}),
     }

@@ -30,8 +30,11 @@ def takes(target: Target) -> set[str]:
 def hints(request: Request, target: Target) -> dict[str, Path]:
     """Those with an empty path are read by `build` and `headers`."""
     traits, wishes = target.traits, hints_of(request)
-    places = as_they_are("cache_control", "context_management")
+    places = as_they_are("cache_control")
     places |= dict.fromkeys(("parallel_tool_calls", "tool_cache", "betas"), ())
+    places["context_management"] = ()
+    if request.schema is None:  # It refuses the pair.
+        places["citations"] = ()
     places["safety_identifier"] = ("metadata", "user_id")
     if _suits(wishes.get("thinking"), target):
         places["thinking"] = ()
@@ -117,6 +120,8 @@ def _build(request: Request, target: Target) -> Json:
     history.refuse_openai_fields(request.messages, target, detail=False)
     taken = hints(request, target)
     wishes = {name: wish for name, wish in hints_of(request).items() if name in taken}
+    if wishes.get("citations"):
+        target = attrs.evolve(target, quirks=attrs.evolve(target.quirks, cites_documents=True))
     system = system_of(request.messages, target)
     enforced = enforced_schema(request, target)
     if request.schema is not None and enforced is None:
@@ -139,6 +144,7 @@ def _build(request: Request, target: Target) -> Json:
         output_config=present(
             effort=level, format=enforced and {"type": "json_schema", "schema": enforced}
         ),
+        context_management=_clearing(wishes.get("context_management", {})),
         tool_choice=_choice(request, wishes),
         tools=tools,
         system=system,
@@ -165,6 +171,12 @@ def _wished_thinking(request: Request, target: Target, wishes: Json) -> tuple[in
         return _max_tokens(request, target), None, level
     max_tokens, thinks, ours = thinking(request, target)
     return max_tokens, thinks, level or ours
+
+
+def _clearing(wish: Json) -> Json:
+    """Clearing old results is a hint. Compaction is a power: it runs the model once more."""
+    edits = wish.get("edits") or ()
+    return present(edits=[edit for edit in edits if edit["type"].startswith("clear_")])
 
 
 def _choice(request: Request, wishes: Json) -> Json | None:

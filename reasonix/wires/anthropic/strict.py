@@ -40,8 +40,7 @@ class Allowance:
         return reduced
 
     def fit_tool(self, schema: Json) -> Json | None:
-        whole = {"properties": {}, **schemas.with_root_inline(schema)}
-        reduced = self.fit(whole) if self._tools else None
+        reduced = self.fit({"properties": {}, **schema}) if self._tools else None
         if reduced is not None:
             self._tools -= 1
         return reduced

@@ -47,6 +47,7 @@ _HINTS = as_they_are(
     *("top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty"),
     *("seed", "random_seed", "frequency_penalty", "presence_penalty", "logit_bias"),
     *("parallel_tool_calls", "verbosity", "metadata", "prompt_cache_key", "safety_identifier"),
+    "prompt_cache_retention",
 )
 _ONE_SYSTEM = r"system message must be at the beginning|roles must alternate|only one system"
 _NEEDS_RESPONSES = r"(use|only\W.{0,40})\s(the )?\W?(/?v1/responses|responses api)"
@@ -55,7 +56,7 @@ _NEEDS_RESPONSES = r"(use|only\W.{0,40})\s(the )?\W?(/?v1/responses|responses ap
 def takes(target: Target) -> set[str]:
     quirks = target.quirks
     optional = {
-        "search": quirks.search_tool,
+        "search": quirks.search_tool or quirks.has_responses,
         "logprobs": quirks.logprobs,
         "prefill": target.traits.prefill if quirks.prefill == "by_model" else quirks.prefill,
         "own_images": quirks.own_images,

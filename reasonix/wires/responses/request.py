@@ -24,7 +24,7 @@ CONTAINER_ITEMS = {"code_interpreter_call", "shell_call", "shell_call_output"}
 
 _HINTS = as_they_are(
     *("top_p", "parallel_tool_calls", "truncation", "metadata", "reasoning"),
-    *("prompt_cache_key", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 )
 
 
