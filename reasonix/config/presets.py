@@ -85,7 +85,7 @@ PRESETS = {
         "chat",
         "/openai/v1",
         ("AZURE_OPENAI_API_KEY",),
-        attrs.evolve(_OPENAI, key_header="api-key"),
+        attrs.evolve(_OPENAI, key_header="api-key", stores_background=True),
         url_variables=("AZURE_OPENAI_ENDPOINT",),
     ),
     "openrouter": Preset(

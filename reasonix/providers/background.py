@@ -162,6 +162,8 @@ class Background:
         try:
             while not (self._over or self._cancel.wait(_LOOK_EVERY)):
                 pass
+            if not self._events.response_id:
+                time.sleep(5 * _LOOK_EVERY)  # The reader may be at the event that has it.
             if self._events.response_id and not self._events.turn.ended:
                 self._cancel_at_vendor()
         finally:

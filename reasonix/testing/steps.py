@@ -70,7 +70,7 @@ def pause(until: float | threading.Event) -> Step:
 def finish(reason: str = "stop", usage: Usage = Usage(10, 5)) -> Step:  # noqa: B008
     """End the turn whole, with ``"stop"``, ``"length"``, ``"content_filter"`` or ``"paused"``.
 
-    Only Anthropic and Gemini pause a turn. A ``cost`` in ``usage`` is reported as the vendor's.
+    OpenAI's wires never pause. A ``cost`` in ``usage`` is reported as the vendor's.
     """
     if reason not in ("stop", "length", "content_filter", "paused"):
         raise ConfigError(

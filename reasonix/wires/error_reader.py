@@ -43,8 +43,7 @@ _OVERFLOW = (
     r"|tokens\) is too large|tokens, exceeding max|longer than .{0,20}tokens"
     r"|maximum allowed token size|expected maxLength|超长|超过.{0,10}(上下文|最大长度)"
 )
-# What a request asks to be written is no overflow.
-_OUTPUT_LIMIT = r"(output|completion).tokens?.limit"
+_OTHER_LIMIT = r"(output|completion|daily|weekly|monthly).tokens?.limit"
 _AMOUNT = r"(\d{1,9}(?:\.\d+)?) ?(ms|millisec|s|m|h)(?:econds?|onds?|ecs?|inutes?|ins?|ours?|rs?)?"
 _WAIT = (
     r"\b(?:(?:retry|try again|resets?|available)\w* (?:in|after)|wait(?: for)?)"
@@ -152,7 +151,7 @@ def _classify(status: int | None, clues: str) -> type[APIError]:
         return AuthError
     if status == 429 or (_finds(_RATE, clues) and (status or 0) < 500):
         return RateLimitError
-    if _finds(_OVERFLOW, clues) and not _finds(_OUTPUT_LIMIT, clues):
+    if _finds(_OVERFLOW, clues) and not _finds(_OTHER_LIMIT, clues):
         return ContextOverflowError
     if status == 403 and not _finds(
         r"model_not_found|moderation|flagged|content.(policy|filter)", clues

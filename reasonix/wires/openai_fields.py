@@ -40,8 +40,8 @@ def reported_cost(usage: Json) -> Decimal | None:
     if (ticks := amount(usage.get("cost_in_usd_ticks"))) is not None:  # xAI's.
         return EXACT.divide(ticks, 10**10)
     cost = usage.get("cost")
-    if isinstance(cost, dict):  # Perplexity's.
-        return amount(cost.get("total_cost"))
+    if isinstance(cost, dict):  # Perplexity's, which is 0 until the last event.
+        return amount(cost.get("total_cost")) or None
     fee = amount(cost)
     if fee is not None and usage.get("is_byok"):  # OpenRouter's, on the user's key for the vendor.
         upstream = amount((usage.get("cost_details") or {}).get("upstream_inference_cost"))

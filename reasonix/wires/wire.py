@@ -77,6 +77,8 @@ class Quirks:
     cites_documents: bool = False
     #: It serves Responses beside chat completions.
     has_responses: bool = False
+    #: It runs a response in the background only if that is stored.
+    stores_background: bool = False
     #: What a refusal has said needs Responses: "tools", or "all".
     needs_responses: str | None = None
 

@@ -82,6 +82,7 @@ def chat_usage(**fields):
     [
         ({"cost": 0.0145476}, "0.0145476"),
         ({"cost": 0}, "0"),
+        ({"cost": {"total_cost": 0}}, "0.00002"),
         ({"cost": 0.1, "is_byok": True, "cost_details": {"upstream_inference_cost": 0.2}}, "0.3"),
         ({"cost_in_usd_ticks": 6543501}, "0.0006543501"),
         ({"cost": {"total_cost": 0.00501}}, "0.00501"),
@@ -261,5 +262,6 @@ def test_overflow_in_words_or_as_a_code(said, code):
 
 def test_other_limits_on_tokens_are_no_overflow():
     assert type(error_of(400, "max_tokens exceeds the output token limit")) is reasonix.APIError
+    assert type(error_of(400, "Daily token limit exceeded")) is reasonix.APIError
     said = "Input tokens per minute exceed the limit"
     assert type(error_of(429, said)) is reasonix.RateLimitError

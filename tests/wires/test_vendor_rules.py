@@ -240,6 +240,13 @@ def test_openai_takes_responses_when_it_must(posted, ref, settings, route):
     assert posted(ref, **settings).url.endswith(route)
 
 
+def test_only_a_background_response_on_azure_is_stored(sent):
+    background = {"extra": {"background": True}}
+    assert sent("azure", **background, **AZURE)["store"] is True
+    assert sent("azure", search=True, **AZURE)["store"] is False
+    assert sent("openai", **background)["store"] is False
+
+
 def test_chats_own_spellings_survive_the_switch(sent):
     extra = {"reasoning_effort": "high", "verbosity": "low", "max_completion_tokens": 9}
     body = sent("openai/gpt-6-luna", [Message("user", "hi", name="ann")], extra=extra, **TOOLS)

@@ -44,7 +44,7 @@ def build(request: Request, target: Target) -> Json:
             "but no search, and on newer models tools only with effort='none'."
         )
     messages, choice, effort = request.messages, request.tool_choice, request.effort
-    quirks, instructions = target.quirks, ""
+    quirks, extra, instructions = target.quirks, request.extra or {}, ""
     if messages[0].role == "system" and len(messages) > 1:
         instructions, messages = history.text_only(messages[0], target), messages[1:]
     text = None
@@ -62,11 +62,11 @@ def build(request: Request, target: Target) -> Json:
     summary = "auto" if effort != "none" and quirks.reasoning_summary else None
     named = {"type": "function", "name": choice}
     search = [{"type": "web_search"}] if request.search else []
-    kinds = OWN_ITEMS | CONTAINER_ITEMS if "tools" in (request.extra or ()) else OWN_ITEMS
+    kinds = OWN_ITEMS | CONTAINER_ITEMS if "tools" in extra else OWN_ITEMS
     return present(
         model=target.model,
         stream=True,
-        store=False,
+        store=quirks.stores_background and bool(extra.get("background")),
         include=[name for name, wish in wanted.items() if wish],
         max_output_tokens=request.max_tokens,
         temperature=request.temperature,
