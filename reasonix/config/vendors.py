@@ -58,10 +58,14 @@ def provider_for(
         base, query = urls.normalise(typed or "", preset.url, "v1", "/stream")
         headers = _headers(name, own, options, base, environ)
         auth = _auth(own, options, "Authorization", base, [])
-        endpoint = Endpoint(ref, base, query, auth, headers)
-        known = {name: getattr(options, name) for name in ("price", "context_window", "reconnect")}
-        given_only = {name: value for name, value in known.items() if value is not None}
-        return RemoteProvider(model, endpoint, client, **given_only)
+        return RemoteProvider(
+            model,
+            Endpoint(ref, base, query, auth, headers),
+            client,
+            price=options.price,
+            context_window=options.context_window,
+            reconnect=options.reconnect,
+        )
 
     wire, base, query = _address(own, model, typed, options, environ)
     at_home = urls.host_of(base) == urls.host_of(preset.url) or clouds.is_own(own.vendor, base)

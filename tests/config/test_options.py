@@ -222,3 +222,9 @@ def test_a_wrong_field_is_reported_with_the_file(config, text, said):
     with pytest.raises(ConfigError, match=said) as caught:
         reasonix.connect("ollama/m")
     assert str(path) in str(caught.value) and "secret" not in str(caught.value)
+
+
+def test_a_brokers_price_and_window_may_be_given():
+    options = {"price": Price(1, 2), "context_window": 9, "reconnect": 5}
+    provider = reasonix.connect("broker/m", base_url="broker.test", **options)
+    assert (provider.price, provider.context_window) == (Price(1, 2), 9)

@@ -28,24 +28,30 @@ WORD = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 
 
 @functools.cache
-def aws_model():
-    session = pytest.importorskip("botocore.session").Session()
-    return session.get_service_model("bedrock-runtime")
+def validator():
+    """Checks a request against botocore's own model of the API, unless it is absent or too old."""
+    try:
+        import botocore.session
+        import botocore.validate
+    except ImportError:
+        return None
+    if tuple(map(int, botocore.__version__.split(".")[:2])) < (1, 45):
+        return None
+    operation = botocore.session.Session().get_service_model("bedrock-runtime").operation_model
+    shape = operation("ConverseStream").input_shape
+    return functools.partial(botocore.validate.validate_parameters, shape=shape)
 
 
 @pytest.fixture
 def body(server):
-    """Returns the body that a request gets, once botocore's own model of the API accepts it."""
+    """Returns the body that a request gets."""
 
     def send(model, request, **settings):
         server.play("ok")
         server.connect(f"bedrock/{model}").complete(request, **settings)
         sent = server.requests[0].json
-        validate = pytest.importorskip("botocore.validate")
-        if "OutputConfig" not in aws_model().shape_names:
-            pytest.skip("this botocore is older than the API")
-        shape = aws_model().operation_model("ConverseStream").input_shape
-        validate.validate_parameters({"modelId": model, **sent}, shape)
+        if validate := validator():
+            validate({"modelId": model, **sent})
         return sent
 
     return send
