@@ -120,6 +120,9 @@ class _Bytes(Reading):
         return out
 
 
+_Link = tuple[Generator[bytes, None, None], _Bytes]
+
+
 class _Clock(threading.Event):
     """Is set when `cancel` is, and from the earliest of its times on."""
 
@@ -225,7 +228,7 @@ class _Stream:
                 raise
             raise self._why_stopped() from None
 
-    def _begin(self) -> tuple[Generator[bytes, None, None], _Bytes]:
+    def _begin(self) -> _Link:
         try:
             return self._connect(self._path, self._body)
         except ConnectError:
@@ -233,9 +236,7 @@ class _Stream:
                 raise
         return self._rejoin(0)
 
-    def _connect(
-        self, path: str, body: bytes | None
-    ) -> tuple[Generator[bytes, None, None], _Bytes]:
+    def _connect(self, path: str, body: bytes | None) -> _Link:
         headers = {**self._headers, protocol.POSITION: str(self._position)}
         readings = []
 
@@ -248,35 +249,37 @@ class _Stream:
 
         return self._rejoiner.client.open(prepare, self._clock), readings[-1]
 
-    def _rejoin(self, pause: float) -> tuple[Generator[bytes, None, None], _Bytes]:
-        if not self._has_head or self._clock.rejoin == math.inf:
-            self._clock.rejoin = min(self._clock.rejoin, time.monotonic() + self._seconds)
-        resend = False
+    def _rejoin(self, pause: float) -> _Link:
+        self._clock.rejoin = min(self._clock.rejoin, time.monotonic() + self._seconds)
         while not self._clock.wait(pause):
-            pause = _longer(pause)
             try:
-                if resend:
-                    return self._connect(self._path, self._body)
-                return self._connect(protocol.REJOIN, None)
-            except ConnectError:
-                resend = False
-            except CancelledError:
-                break
+                if (link := self._try_to_rejoin()) is None:
+                    break
+                return link
             except ReasonixError as error:
-                unknown = isinstance(error, APIError) and error.code == "unknown_stream"
-                if resend or is_transient(error):
-                    if not is_transient(error):
-                        raise
-                elif self._has_head:
-                    break
-                elif unknown and self._held is not False:
-                    resend = True  # Should the first arrive after all, the broker joins the two.
-                elif lacks_route(error) and self._rejoiner.client.retry.attempts > 1:
-                    self._held, self._clock.rejoin = False, math.inf
-                    return self._connect(self._path, self._body)
-                else:
-                    break
+                passing = isinstance(error, ConnectError) or is_transient(error)
+                if not passing or self._held is False:
+                    raise
+            pause = _longer(pause)
         raise self._why_stopped()
+
+    def _try_to_rejoin(self) -> _Link | None:
+        """Return the next connection, or None if the stream is lost."""
+        try:
+            return self._connect(protocol.REJOIN, None)
+        except APIError as error:
+            if is_transient(error):
+                raise
+            if self._has_head:
+                return None
+            if lacks_route(error):  # It holds nothing, so the caller's Retry applies after all.
+                self._held, self._clock.rejoin = False, math.inf
+                if self._rejoiner.client.retry.attempts == 1:
+                    return None
+            elif error.code is None:
+                raise ConnectError("the broker's refusal was cut") from None
+        # Our request has not arrived. Should it still, the broker joins the two.
+        return self._connect(self._path, self._body)
 
     def _read_link(
         self, pieces: Generator[bytes, None, None], reading: _Bytes
