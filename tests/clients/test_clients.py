@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from reasonix.testing import call, cut, think
+from reasonix.testing import call, cut, refuse, think
 
 from .conftest import TOKEN
 
@@ -155,6 +155,14 @@ def test_codex_applies_a_patch_with_its_custom_tool(server, codex, project, vend
     assert (project / "order.txt").read_text() == "12 bolts\n"
 
 
+@pytest.mark.parametrize("vendor", ["deepseek"])
+def test_codex_finds_the_tools_of_a_namespace(server, codex, vendor):
+    server.play(call("tool_search", {"query": "spawn agent"}), ANSWER)
+    assert codex("--model", "gpt-5.5") == f"{ANSWER}\n"
+    offered = ['__spawn_agent"' in json.dumps(request.json["tools"]) for request in server.requests]
+    assert offered == [False, True]
+
+
 @pytest.fixture
 def claude_code(broker, run, home):
     settings = {
@@ -173,6 +181,14 @@ def test_claude_code(server, claude_code, project, vendor):
     clerk(server, call("Read", {"file_path": str(project / "stock.txt")}))
     assert claude_code() == f"{ANSWER}\n"
     assert_signature_came_back(server, vendor)
+
+
+@pytest.mark.parametrize("vendor", ["deepseek"])
+def test_claude_code_compacts_on_another_vendors_overflow(server, claude_code, project, vendor):
+    read = call("Read", {"file_path": str(project / "stock.txt")})
+    overflow = refuse(400, "This model's maximum context length is 8000 tokens")
+    server.play(read, read, read, overflow, "<summary>We counted.</summary>", ANSWER)
+    assert claude_code() == f"{ANSWER}\n" and b"We counted." in server.requests[-1].body
 
 
 @pytest.mark.parametrize("vendor", ["gemini"])

@@ -16,8 +16,9 @@ from .door.fields import read_body
 from .door.intake import IGNORED_HEADER, header_of, other_fields
 from .route import EmbedRoute
 
-#: As at OpenAI. It bounds the answer too, which is some thousand times the size of a short text.
+#: These bound the answer, which is some thousand times the size of a short text.
 MAX_TEXTS = 2048
+MAX_DIMENSIONS = 16_384
 
 _READ_HERE = ("model", "input", "dimensions", "encoding_format", "input_type")
 #: OpenAI has no such field. These are Voyage's and Cohere's values of it.
@@ -36,6 +37,8 @@ class EmbeddingsRoute(EmbedRoute):
         self.model = field(asked, "model", str, "")
         self.texts = _texts(asked.get("input"))
         self.dimensions = asked.get("dimensions")
+        if field(asked, "dimensions", int, 0) > MAX_DIMENSIONS:
+            raise ConfigError(f"dimensions is at most {MAX_DIMENSIONS}")
         self._encoding = field(asked, "encoding_format", str, "float")
         if self._encoding not in ("float", "base64"):
             raise ConfigError(f"encoding_format is 'float' or 'base64', not {self._encoding!r:.40}")

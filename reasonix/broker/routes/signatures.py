@@ -121,6 +121,6 @@ def _refers(value: Any) -> bool:
         return any(map(_refers, value))
     if not isinstance(value, dict):
         return False
-    if value.get("type") == "item_reference" or not _REFERENCES.isdisjoint(value):
+    if value.get("type") == "item_reference" or any(map(value.get, _REFERENCES)):
         return True
     return any(map(_refers, value.values()))

@@ -43,6 +43,7 @@ def test_settings_pass_or_are_named(start):
         ({"input": ["a", ""]}, "none is empty"),
         ({"input": ["a"] * 2049}, "2048"),
         ({"encoding_format": "int8"}, "encoding_format"),
+        ({"dimensions": 10**9}, "16384"),
         ({"dimensions": "2"}, "dimensions"),
     ],
 )

@@ -51,6 +51,9 @@ MESSAGES = {
         {"role": "user", "content": [
             {"type": "tool_result", "tool_use_id": "a", "content": [TEXT]},
         ]},
+        {"role": "system", "content": [
+            {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": FUNCTION}},
+        ]},
     ],
     "tools": [{"name": "f", "input_schema": SCHEMA, **MARK}],
     "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},

@@ -321,6 +321,27 @@ def test_tools_that_anthropic_defines_and_the_client_runs_need_claude(server, be
     assert "input_schema" in refused(post(behind("openai"), "messages", **asked))
 
 
+def test_system_messages_add_and_remove_tools(start):
+    def change(kind, **tool):
+        return {"role": "system", "content": [{"type": f"tool_{kind}", "tool": tool}]}
+
+    says = Says()
+    changes = [
+        change("removal", type="tool_reference", name="weather"),
+        change("removal", type="tool_reference", name="tide"),
+        change("addition", type="tool_reference", name="tide"),
+        change("addition", type="tool_definition", definition={"name": "wind"}),
+    ]
+    broker = start(says)
+    post(broker, "messages", tools=[*TOOLS, {"name": "tide"}], messages=[HI, *changes])
+    assert [tool.name for tool in says.requests[0].tools] == ["tide", "wind"]
+    assert says.requests[0].messages[-1].text == "The tool wind is available."
+    search = change("addition", type="tool_definition", definition=SEARCH)
+    assert "--allow-extra" in refused(post(broker, "messages", messages=[HI, search]))
+    by_mcp = change("addition", type="mcp_tool_reference")
+    assert "mcp_tool_reference" in refused(post(broker, "messages", messages=[HI, by_mcp]))
+
+
 def test_a_search_that_the_operator_allows_works_on_any_wire(server, behind):
     asked = {"tools": [SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}
     assert ignored(post(behind("anthropic", allow_extra=["search"]), "messages", **asked)) == []

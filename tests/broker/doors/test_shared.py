@@ -106,7 +106,7 @@ def signature(state, reasoning=""):
     ],
 )
 def test_forged_state_names_no_file_of_the_account(start, path, forged):
-    says, honest = Says(), {"call": "a", "with": {"thoughtSignature": "s"}}
+    says, honest = Says(), {"call": "a", "with": {"thoughtSignature": "s", "file_id": None}}
     signed = signature({"vendor": "gemini", "layout": [{"with": forged}, honest]})
     assert ignored(post(start(says), path, **returned(path, signed))) == ["signature"]
     assert says.requests[0].messages[1].state == {"vendor": "gemini", "layout": [honest]}

@@ -10,6 +10,7 @@ from ....attachments import File, Image
 from ....errors import ConfigError
 from ....formats.openai_dicts import field, url_field
 from ....messages import Message, Part, ToolCall
+from ....wires.anthropic.messages import MAX_MARKS
 from ....wires.state import with_cache_mark
 from ....wires.wire import Json
 from .. import signatures
@@ -23,6 +24,10 @@ _BILLING = "x-anthropic-billing-header:"
 _SIGNED = {"thinking": "signature", "redacted_thinking": "data"}
 #: How the types end of the blocks that record a vendor's own work.
 VENDORS_WORK = ("_tool_use", "_tool_result", "compaction", "fallback")
+_TOOL_CHANGES = {
+    "tool_addition": "The tool {} is available.",
+    "tool_removal": "The tool {} is no longer available.",
+}
 
 
 def read(asked: Json, intake: Intake) -> list[Message]:
@@ -41,11 +46,41 @@ def read(asked: Json, intake: Intake) -> list[Message]:
     return messages
 
 
+def tools_at_end(asked: Json) -> list[Json]:
+    """Return the body's tools, after the changes that its system messages make."""
+    tools = objects(asked, "tools")
+    added: dict[str, Json] = {}
+    removed: set[str] = set()
+    for message in objects(asked, "messages"):
+        for block in blocks(message, "content", "text") if message.get("role") == "system" else ():
+            if block.get("type") == "tool_removal":
+                removed.add(required(_changed(block), "name"))
+            elif block.get("type") == "tool_addition":
+                tool = _changed(block)
+                removed.discard(required(tool, "name"))
+                if tool.get("type") != "tool_reference":
+                    added[tool["name"]] = tool
+    kept = [tool for tool in tools if field(tool, "name", str, "") not in added]
+    return [tool for tool in (*kept, *added.values()) if tool.get("name") not in removed]
+
+
+def _changed(block: Json) -> Json:
+    """Return the definition of the tool that a block adds or removes, or the reference to it."""
+    tool = field(block, "tool", dict, {})
+    if tool.get("type") not in ("tool_reference", "tool_definition"):
+        raise unsupported("a change to a tool", tool.get("type"))
+    return field(tool, "definition", dict, tool)
+
+
 def _system(content: list[Json], intake: Intake) -> Iterator[Message]:
     for block in content:
-        if block.get("type") != "text":
-            raise unsupported("a system block", block.get("type"))
-        text = field(block, "text", str, "")
+        kind = field(block, "type", str, "")
+        if kind in _TOOL_CHANGES:
+            text = _TOOL_CHANGES[kind].format(required(_changed(block), "name"))
+        elif kind == "text":
+            text = field(block, "text", str, "")
+        else:
+            raise unsupported("a system block", kind)
         if text.startswith(_BILLING) and "\n" not in text and intake.vendor is None:
             intake.ignore("system.billing_header")
         elif text:
@@ -60,10 +95,11 @@ def _user(content: list[Json], intake: Intake) -> Iterator[Message]:
             yield _result(block, intake)
         elif added := _parts(block, intake):
             parts += added
-            marks.append((block, len(parts) - 1))
+            if block.get("cache_control"):
+                marks.append((block, len(parts) - 1))
     if parts:
         message = Message("user", _content(parts))
-        for block, index in marks:
+        for block, index in marks[-MAX_MARKS:]:
             message = _marked(message, block, index)
         yield message
 
@@ -90,7 +126,7 @@ def _parts(block: Json, intake: Intake) -> list[Part]:
     if kind == "text":
         parts = [field(block, "text", str, "")]
     elif kind == "tool_reference":
-        parts = [f"The tool {required(block, 'tool_name')} is available."]
+        parts = [_TOOL_CHANGES["tool_addition"].format(required(block, "tool_name"))]
     elif kind not in ("image", "document", "search_result"):
         raise unsupported("a content block", kind)
     else:

@@ -55,7 +55,7 @@ def read(asked: Json, headers: Mapping[str, str], intake: Intake) -> Request:
     config = field(asked, "output_config", dict, {})
     intake.ignore_rest(config, ("effort", "format"), "output_config")
     answer_format = field(config, "format", dict, {}) or field(asked, "output_format", dict, {})
-    tools, search = _tools(objects(asked, "tools"), intake)
+    tools, search = _tools(history.tools_at_end(asked), intake)
     return Request(
         history.read(asked, intake),
         tools=tools,

@@ -62,7 +62,7 @@ class _Turn:
             self._layout.append({"call": self._calls[-1].id, "with": {}})
         elif kind == "message":
             text = _message(item, self._intake).text
-            self._texts.append(f"\n\n{text}" if any(self._texts) and text else text)
+            self._texts.append(f"\n\n{text}" if self._texts and text else text)
             phase = field(item, "phase", str, "") if self._intake.vendor else ""
             self._layout.append({"text": len(self._texts[-1]), "with": present(phase=phase)})
         elif kind == "reasoning":
