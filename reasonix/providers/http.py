@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -75,6 +75,13 @@ class HTTPProvider(Provider):
         self.catalog = catalog
         self._price = price
         self._context_window = context_window
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_wire" in state:  # The first release's pickle.
+            parts = (state[name] for name in ("_target", "_endpoint", "_client"))
+            HTTPProvider.__init__(self, state["_wire"], *parts)
+        else:
+            vars(self).update(state)
 
     @property
     def price(self) -> Price | None:

@@ -9,6 +9,7 @@ import attrs
 
 from ..catalog.traits import Traits, traits
 from ..errors import APIError, ConfigError
+from ..pickles import with_later_fields
 from ..request import EFFORTS, Request
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ BUDGETS = {"none": 0, "minimal": 1024, "low": 2048, "medium": 8192, "high": 1638
 BUDGETS.update(xhigh=24576, max=24576)
 
 
+@with_later_fields
 @attrs.frozen(kw_only=True)
 class Quirks:
     """How a server departs from its wire. The defaults suit most."""

@@ -33,15 +33,18 @@ class GeminiEvents(Events):
     def __init__(self, turn: Turn) -> None:
         super().__init__(turn)
         self._sources = Sources(turn)
+        self._usage: Json = {}
 
     def flush(self) -> None:
         self._sources.flush()
+        self._bill(self._usage)
 
     def read(self, event: Json) -> None:
         turn = self.turn
         turn.model = turn.model or string(event.get("modelVersion")) or None
         turn.request_id = turn.request_id or string(event.get("responseId")) or None
         if usage := event.get("usageMetadata"):
+            self._usage = usage
             self._count(usage)
         for candidate in event.get("candidates") or ():
             if not candidate.get("index"):
@@ -89,8 +92,8 @@ class GeminiEvents(Events):
             turn.image(image, **signed)
         elif part.get("thought") or "text" not in part:
             search: Json = part.get("toolCall") or {}
-            if search.get("toolType") == "GOOGLE_SEARCH_WEB":
-                self._sources.searched((search.get("args") or {}).get("queries"))
+            if search.get("toolType") == "GOOGLE_SEARCH_WEB" and search.get("args"):
+                self._sources.searched(search["args"].get("queries"))
             turn.reasoning(part.get("text") or "")
             if signed or (part and not part.get("thought")):  # Or a server-side tool's work.
                 turn.keep(part)
@@ -109,6 +112,8 @@ class GeminiEvents(Events):
             written=0,
             reasoning=thoughts,
         )
+
+    def _bill(self, usage: Json) -> None:
         heard = _of_modality(usage, "promptTokensDetails", "AUDIO")
         tier = string(usage.get("serviceTier") or usage.get("trafficType")).lower()
         self.turn.bill(
