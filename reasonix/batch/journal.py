@@ -120,7 +120,7 @@ class Journal:
         return bool(self.execute(f"{query} AND state IN ('creating', 'running')", *row))
 
     def record(self, row: RowId, request: Request, result: Result[Any]) -> None:
-        """Store a result durably. The prompt stays out, and so does any attachment."""
+        """Store a result durably. The prompt stays out, and so do tools' attachments."""
         given, origins = request.messages, None
         added = list(result.messages[len(given) :])
         if result.messages[: len(given)] != given:
@@ -205,7 +205,7 @@ def _key(salt: hashlib._Hash, request: Request) -> bytes:
 
 
 def _without_attachments(message: Message) -> Message:
-    if isinstance(message.content, str):
+    if isinstance(message.content, str) or message.role == "assistant":  # Its image is the answer.
         return message
     parts = [p if isinstance(p, str) else f"[{p.media_type} left out]" for p in message.content]
     return attrs.evolve(message, content=parts)

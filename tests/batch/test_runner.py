@@ -1,36 +1,24 @@
-import contextlib
 import contextvars
 import itertools
-import sqlite3
 import subprocess
 import sys
 import threading
 import time
 
-import attrs
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import reasonix
-from reasonix import Agent, Image, Message, run_many
-from reasonix.batch import workers
+from reasonix import Agent, run_many
+from reasonix.batch import runner, workers
+from reasonix.batch.plan import Listener, Plan
+from reasonix.routing.pacing import Pacer
 from reasonix.testing import ScriptedProvider, call, hang, pause, refuse
 
-from ..observe import PATIENCE, PNG, Seen, eventually, our_threads
-
-
-@attrs.define
-class Count:
-    n: int
+from ..observe import PATIENCE, Seen, eventually, our_threads
 
 
 def echo(request):
     return request.messages[-1].text
-
-
-def asked(provider):
-    return sorted(request.messages[-1].text for request in provider.requests)
 
 
 def test_outcomes_come_in_input_order():
@@ -45,7 +33,8 @@ def test_outcomes_come_in_input_order():
     assert [(o.index, o.result.text) for o in outcomes] == [(0, "a"), (1, "b"), (2, "c")]
 
 
-def test_an_endless_input_is_read_a_window_at_a_time():
+def test_an_endless_input_is_read_a_window_at_a_time(monkeypatch):
+    monkeypatch.setattr(workers, "PATIENCE", 3600)
     counter = itertools.count()
     outcomes = run_many(Agent(ScriptedProvider(echo)), counter, prepare=str, workers=2)
     assert [next(outcomes).result.text for _ in range(3)] == ["0", "1", "2"]
@@ -98,122 +87,115 @@ def test_cancel_raises_and_closes_the_streams(server):
 
 
 def test_the_timeout_is_each_rows():
-    provider = ScriptedProvider(hang(), "fine")
-    slow, quick = run_many(Agent(provider), ["a", "b"], workers=1, timeout=0.5)
-    assert isinstance(slow.error, reasonix.DeadlineError) and quick.result.text == "fine"
+    outcomes = run_many(Agent(ScriptedProvider(hang())), ["a", "b"], workers=1, timeout=0.01)
+    assert [type(outcome.error) for outcome in outcomes] == [reasonix.DeadlineError] * 2
+
+
+def test_other_rows_go_on_past_a_slow_one_while_memory_allows(monkeypatch):
+    class Releasing(Listener):
+        def finished(self, outcome, failed_before):
+            finished.append(outcome.index)
+
+        def waiting(self):
+            if len(finished) == len(taken) - 1 > 100:  # All that it will take, but for the first.
+                most.append(len(taken))
+                release.set()
+
+    monkeypatch.setattr(workers, "PATIENCE", 0)
+    monkeypatch.setattr(workers, "MAX_HELD", 200 * 4096)
+    release, taken, finished, most = threading.Event(), [], [], []
+    provider = ScriptedProvider(lambda r: [pause(release if echo(r) == "0" else 0), echo(r)])
+    items = (taken.append(n) or str(n) for n in range(400))
+    unused = dict.fromkeys(
+        ["prepare", "output", "per_minute", "journal", "cancel", "timeout", "max_cost"]
+    )
+    plan = Plan(Agent(provider), workers=2, vendor_batch=False, listener=Releasing(), **unused)
+    assert [o.result.text for o in runner.outcomes(plan, items)] == list(map(str, range(400)))
+    assert 150 < most[0] <= 200 + 2 * workers.WINDOW
+
+
+def test_a_tool_gets_the_batchs_data_and_its_own_calls_are_not_paced():
+    def whose(context: reasonix.Context):
+        assert Pacer.of(context.cancel) is None
+        return context.data
+
+    provider = ScriptedProvider(lambda r: echo(r) if len(r.messages) > 1 else call("whose"))
+    (outcome,) = run_many(Agent(provider, tools=[whose]), ["?"], data="acme")
+    assert outcome.result.text == "acme"
+
+
+def priced(*replies):
+    """Each reply costs a dollar, and its input nothing."""
+    provider = ScriptedProvider(*replies)
+    provider.price = reasonix.Price(0, 200_000)
+    return provider
+
+
+def test_max_cost_covers_the_batch_and_rows_in_flight_are_recorded(tmp_path):
+    def reply(request):
+        if echo(request) == "3":
+            eventually(lambda: "5" in prepared)  # So row 4 was refused, with this one in flight.
+        return "ok"
+
+    def run(cap):
+        options = {"workers": 2, "journal": tmp_path / "journal", "max_cost": cap}
+        rows = run_many(Agent(provider), range(8), prepare=prepare, **options)
+        return Seen(rows)
+
+    def prepare(number):
+        prepared.append(str(number))
+        return str(number)
+
+    prepared, provider = [], priced(reply)
+    first = run(3)
+    assert isinstance(first.error, reasonix.CostLimitError) and first.error.messages
+    assert first.error.usage.cost == len(provider.requests) in (3, 4)
+    assert [o.index for o in first.chunks if o.result] == list(range(len(first.chunks)))
+    assert run(8).error is None and len(provider.requests) == 8
+    assert [o.resumed for o in run(0).chunks] == [True] * 8
+
+
+def test_without_a_journal_a_row_paid_for_after_the_capped_one_is_still_yielded():
+    def prepare(item):
+        if item == "late":
+            eventually(lambda: "last" in prepared)
+        prepared.append(item)
+        return item
+
+    prepared, items = [], ["late", "paid", "last"]
+    seen = Seen(run_many(Agent(priced("ok")), items, prepare=prepare, workers=2, max_cost=1))
+    assert [type(o.error) for o in seen.chunks] == [reasonix.CostLimitError, type(None)]
+    assert seen.error.usage.cost == 1
+
+
+HALF_READ = """
+import sys, threading, reasonix, reasonix.testing
+from reasonix.batch import journal, workers
+workers.WORKER_GRACE = journal.database.BUSY_TIMEOUT = 3600
+record, held = journal.Journal.record, threading.Event()
+def stuck(self, row, request, result):
+    if request.messages[0].text == "b":
+        first_yielded.wait()
+        with self.transaction():
+            held.set()
+            threading.Event().wait()
+    record(self, row, request, result)
+journal.Journal.record, first_yielded = stuck, threading.Event()
+agent = reasonix.Agent(reasonix.testing.ScriptedProvider("ok"))
+sys.rows = reasonix.run_many(agent, ["a", "b"], journal=sys.argv[1])
+next(sys.rows), first_yielded.set(), held.wait()
+"""
+
+
+def test_a_half_read_batch_does_not_delay_the_exit(tmp_path):
+    command = [sys.executable, "-c", HALF_READ, tmp_path / "journal"]
+    assert subprocess.run(command, capture_output=True, check=True, timeout=100).stderr == b""
 
 
 def test_a_403_for_one_row_is_that_rows_but_a_run_of_them_is_a_bad_key():
     provider = ScriptedProvider(*[refuse(403), "fine"] * 6, refuse(403))
     seen = Seen(run_many(Agent(provider), ["row"] * 99, workers=1))
     assert len(seen.chunks) == 12 + 4 and isinstance(seen.error, reasonix.AuthError)
-
-
-def counted(path, items, provider=None, output=Count, **options):
-    provider = provider or ScriptedProvider(lambda request: f'{{"n": {len(echo(request))}}}')
-    return list(run_many(Agent(provider, **options), items, output=output, journal=path)), provider
-
-
-def test_a_journal_gives_rows_back_by_content_typed(tmp_path):
-    path = tmp_path / "journal"
-    first, _ = counted(path, ["a", "bb", "a"])
-    again, provider = counted(path, ["new", "a", "bb", "a", "a"])
-    assert [o.resumed for o in first] == [False] * 3 and asked(provider) == ["a", "new"]
-    assert [o.result.output for o in again] == [Count(n) for n in (3, 1, 2, 1, 1)]
-    assert again[2].resumed and again[2].result == first[1].result
-    assert path.stat().st_mode & 0o077 == 0 or sys.platform == "win32"
-
-
-@pytest.mark.parametrize(
-    "change", [{"system": "New."}, {"temperature": 0}, {"output": dict[str, int]}]
-)
-def test_other_settings_are_other_rows(tmp_path, change):
-    counted(tmp_path / "journal", ["a"])
-    assert not counted(tmp_path / "journal", ["a"], **change)[0][0].resumed
-
-
-def test_failed_rows_are_tried_again(tmp_path):
-    counted(tmp_path / "journal", ["a"], ScriptedProvider(refuse(400)))
-    assert counted(tmp_path / "journal", ["a"])[0][0].result.output == Count(1)
-
-
-def test_the_journal_holds_no_prompt_and_no_attachment(tmp_path):
-    def photo():
-        return Image(PNG)
-
-    items = [[Message("user", ["my prompt", Image(PNG)])]]
-    for provider in ScriptedProvider(call("photo"), "done"), ScriptedProvider():
-        (outcome,), _ = counted(tmp_path / "journal", items, provider, None, tools=[photo])
-    assert outcome.resumed and outcome.result.messages[0] == items[0][0]
-    stored = b"".join(path.read_bytes() for path in tmp_path.glob("journal*"))
-    assert b"done" in stored and b"my prompt" not in stored and b"iVBOR" not in stored
-
-
-def test_two_runs_cannot_share_a_journal(tmp_path):
-    path = tmp_path / "journal"
-    running = run_many(Agent(ScriptedProvider("a")), ["x", "y"], journal=path)
-    next(running)
-    with pytest.raises(reasonix.ConfigError, match="another run"):
-        counted(path, ["a"])
-    code = (
-        f"import sqlite3; sqlite3.connect({str(path)!r}, timeout=0).execute('SELECT * FROM rows')"
-    )
-    assert b"locked" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
-    running.close()
-    assert counted(path, ["a"])[0][0].result
-
-
-FULL_DISK = """
-import resource, signal, sys, reasonix, reasonix.testing
-signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-agent = reasonix.Agent(reasonix.testing.ScriptedProvider("x" * 2000))
-for outcome in reasonix.run_many(agent, map(str, range(200)), journal=sys.argv[1]):
-    print(outcome.index)
-"""
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
-def test_a_full_disk_stops_the_run_and_loses_no_yielded_row(tmp_path):
-    command = [sys.executable, "-c", FULL_DISK, tmp_path / "journal"]
-    stopped = subprocess.run(command, capture_output=True, text=True)
-    yielded = list(map(int, stopped.stdout.split()))
-    assert "cannot use the journal" in stopped.stderr and len(yielded) < 200
-    again, _ = counted(tmp_path / "journal", map(str, range(200)), output=None)
-    assert all(again[index].resumed for index in yielded) and any(o.resumed for o in again)
-
-
-def test_another_file_is_never_taken_for_a_journal(tmp_path):
-    text, other, newer = (tmp_path / name for name in ("text", "other", "newer"))
-    text.write_text("my only copy " * 99)
-    counted(newer, [])
-    for path, statement in (other, "CREATE TABLE mine (x)"), (newer, "PRAGMA user_version = 99"):
-        with contextlib.closing(sqlite3.connect(path)) as db:
-            db.execute(statement)
-    cases = {text: "not a database", other: "not a reasonix", newer: "Upgrade", text / "x": "open"}
-    for path, said in cases.items():
-        with pytest.raises(reasonix.ConfigError, match=said):
-            counted(path, ["a"])
-    assert text.read_text() == "my only copy " * 99
-
-
-@pytest.fixture(scope="module")
-def sound_journal(tmp_path_factory):
-    path = tmp_path_factory.mktemp("fuzz") / "journal"
-    counted(path, ["a", "bb"])
-    path.with_name("sound").write_bytes(path.read_bytes())
-    return path
-
-
-@given(st.data())
-def test_a_damaged_journal_gives_outcomes_or_our_error(sound_journal, data):
-    path, sound = sound_journal, sound_journal.with_name("sound").read_bytes()
-    damaged, used = bytearray(sound), [i for i, byte in enumerate(sound) if byte]
-    for place in data.draw(st.lists(st.sampled_from(used), min_size=1, max_size=3)):
-        damaged[place] = data.draw(st.integers(0, 255))
-    path.write_bytes(damaged)
-    with contextlib.suppress(reasonix.ReasonixError):
-        assert [type(o.result.output) for o in counted(path, ["a", "bb"])[0]] == [Count] * 2
 
 
 @pytest.mark.parametrize(

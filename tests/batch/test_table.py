@@ -1,4 +1,8 @@
+import contextlib
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from reasonix import ConfigError
 from reasonix.cli.batch.table import Table
@@ -10,11 +14,11 @@ PROMPTS = ["Rate: café, good", "Rate: two\nlines"]
 
 @pytest.fixture
 def prompts(tmp_path):
-    def read(saved, name="in.csv", prompt="Rate: {review_text}"):
+    def read(saved, name="in.csv", prompt="Rate: {review_text}", **options):
         path = tmp_path / name
         path.write_bytes(saved if isinstance(saved, bytes) else saved.encode())
         template = Template(prompt)
-        table = Table(str(path), template.names)
+        table = Table(str(path), template.names, **options)
         return [template.fill(table.values(row)) for row in table]
 
     return read
@@ -90,3 +94,61 @@ def test_only_placeholders_are_filled_and_only_once(prompts):
 def test_what_cannot_be_read_is_named(prompts, saved, name, prompt, said):
     with pytest.raises(ConfigError, match=said):
         prompts(saved, name, prompt)
+
+
+@pytest.mark.parametrize(
+    "text, encoding",
+    [
+        ("物流很快，包装完好", "gbk"),
+        ("好", "gbk"),
+        ("iPhone 很好用", "gbk"),
+        ("品質很好", "big5"),
+        ("Отличный товар", "cp1251"),
+        ("Да", "cp1251"),
+        ("Хорошо", "koi8-r"),
+        ("テスト、良い", "cp932"),
+        ("좋아요", "cp949"),
+        ("Πολύ καλό", "cp1253"),
+        ("Był bardzo miły", "cp1250"),
+        ("Größe paßt", "mac-roman"),
+    ],
+)
+def test_another_code_page_is_refused_until_it_is_named(prompts, text, encoding):
+    saved = f"id,a\r\n1,{text}\r\n".encode(encoding)
+    with pytest.raises(ConfigError, match="--encoding"):
+        prompts(saved, prompt="{a}")
+    assert prompts(saved, prompt="{a}", encoding=encoding) == [text]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Größe „süß“ 20 m² für 5 €",
+        "«\xa0À l’été\xa0» – n°1… œuvre",
+        "¿Él? ¡Sí! 1º 20ºC",
+        "informações é",
+        "þú ert þýðing",
+        "hyvää päivää",
+        "£5 ½ ••• ™",
+    ],
+)
+def test_western_text_is_windows_1252(prompts, text):
+    assert prompts(f"a\n{text}\n".encode("cp1252"), prompt="{a}") == [text]
+
+
+def test_a_bom_outranks_the_named_encoding_and_a_wrong_name_is_refused(prompts):
+    assert prompts(CLEAN.encode("utf-8-sig"), encoding="cp1251") == PROMPTS
+    for name in "klingon", "hex":
+        with pytest.raises(ConfigError, match="not an encoding"):
+            prompts(CLEAN, encoding=name)
+    with pytest.raises(ConfigError, match="is for a workbook"):
+        prompts(CLEAN, sheet="1")
+
+
+@given(st.binary() | st.text('a,;\t"\n{}é').map(str.encode))
+def test_any_bytes_give_rows_or_our_error(tmp_path_factory, saved):
+    path = tmp_path_factory.getbasetemp() / "fuzz.csv"
+    path.write_bytes(b"a\n" + saved)
+    with contextlib.suppress(ConfigError):
+        table = Table(str(path), {"a": "a"})
+        assert len(list(table)) == table.size > 0

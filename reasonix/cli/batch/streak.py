@@ -18,8 +18,8 @@ from ...results import Outcome
 
 #: Failures beyond one for each worker. So a short outage, which fails each once, stops nothing.
 MARGIN = 8
-#: A refusal that may be the row's own costs little time, and counts for so much of a failure.
-_DOUBTFUL = 1 / 3
+#: What a failure weighs. A refusal that may be the row's own costs little time, and weighs less.
+_CERTAIN, _DOUBTFUL = 3, 1
 _NEVER_THE_ROWS = (404, 405, 429, 502, 503, 529)
 
 
@@ -29,7 +29,7 @@ class Streak:
     def __init__(self, workers: int, rows: int) -> None:
         self._limit = workers + MARGIN
         self._left = rows
-        self._weight = 0.0
+        self._weight = 0
         self._has_worked = False
         self.length = 0
 
@@ -44,18 +44,19 @@ class Streak:
         weight = self._weigh(outcome.error, failed_before)
         self._weight += weight
         self.length += weight > 0
-        return weight > 0 and self._weight >= self._limit and self._left > self._limit
+        is_long = self._weight >= self._limit * _CERTAIN
+        return weight > 0 and is_long and self._left > self._limit
 
-    def _weigh(self, error: Exception, failed_before: bool) -> float:
+    def _weigh(self, error: Exception, failed_before: bool) -> int:
         status = (error.status or 500) if isinstance(error, APIError) else 0
         if isinstance(error, (ConnectError, UnknownModelError)) or status in _NEVER_THE_ROWS:
-            return 1
+            return _CERTAIN
         if failed_before or isinstance(error, ContextOverflowError) or status == 413:
             return 0
         if isinstance(error, (StreamInterruptedError, DeadlineError, ProtocolError)):
-            return 1
+            return _CERTAIN
         if status >= 500 or status == 408:
-            return 1
+            return _CERTAIN
         # Some vendors answer 400 to a wrong model or setting. One answer proves those right.
         in_a_run = isinstance(error, ConfigError) and bool(error.messages)
         return _DOUBTFUL if (status or in_a_run) and not self._has_worked else 0

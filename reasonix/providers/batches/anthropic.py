@@ -39,6 +39,8 @@ class AnthropicService(Service):
         for job in self._recent(pages, anthropic.listed, intent.since):
             if job.status.total not in (0, intent.size):
                 continue
+            if not job.status.ended:  # The list may lag behind the job itself.
+                job = job._replace(status=self.status(job.id))
             if not job.status.ended:
                 suspects.append(job)
             elif self._is_ours(job, intent):

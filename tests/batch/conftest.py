@@ -1,0 +1,24 @@
+import pytest
+
+from reasonix.batch.vendor import jobs
+from reasonix.testing.batches import ScriptedBatchService
+
+
+def prompt_of(request):
+    """Return the last text of a request in any wire."""
+    body = request.json
+    last = (body.get("messages") or body.get("input") or body["contents"])[-1]
+    parts = last.get("content") or last["parts"]
+    return parts if isinstance(parts, str) else parts[0]["text"]
+
+
+def shout(request):
+    return prompt_of(request).upper()
+
+
+@pytest.fixture
+def service(monkeypatch):
+    monkeypatch.setattr(jobs, "FIRST_POLL", 0.001)
+    monkeypatch.setattr(jobs, "LISTED_WITHIN", 0)
+    with ScriptedBatchService(shout) as running:
+        yield running
