@@ -1,7 +1,9 @@
 """The broker beside TensorZero's Rust gateway, as CPU of the gateway's own process."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import http.client
 import json
 import os
 import statistics
@@ -14,7 +16,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from .clients import prompt
-from .harness import ROUNDS, report, serving
+from .harness import ROUNDS, peak_megabytes, report, serving
 
 WORD = "zq"
 #: A stream is on time if no chunk is later than this, in seconds, by the clock of its first.
@@ -174,6 +176,36 @@ def on_time(url):
     report("Streams of which 99% are on time", f"{most}, of 500 wanted", 500 / max(most, 1), 1)
 
 
+def _post(gateway, body):
+    url = urlsplit(gateway.url)
+    with contextlib.closing(http.client.HTTPConnection(url.netloc, timeout=120)) as connection:
+        headers = {"Authorization": f"Bearer {gateway.token}"}
+        connection.request("POST", f"{url.path}/chat/completions", body, headers)
+        answer = connection.getresponse()
+        assert answer.status == 200, answer.read(500)
+        answer.read()
+
+
+def large_bodies(url):
+    def body(history):
+        messages = [{"role": "user", "content": text} for text in history]
+        return json.dumps({"model": "m", "messages": messages + prompt({"chunks": 3, "rate": 1})})
+
+    with ours(url) as broker, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        _post(broker, body([]))
+        before, large = peak_megabytes(broker.pid), body(["x" * (2**25 - 1000)]).encode()
+        list(pool.map(_post, [broker] * 4, [large] * 4))
+        added = peak_megabytes(broker.pid) - before
+        report("Broker memory for 128 MiB of bodies", f"{added:.0f} MB more at its peak")
+
+        many = body(["x" * 100] * 160_000).encode()
+        posted = pool.submit(lambda: time.sleep(0.5) or _post(broker, many))
+        _, (late,) = _load(broker, {"chunks": 400, "rate": 50})
+        posted.result()
+        report("A stream beside a body of 160,000 messages", f"at most {late * 1000:.0f} ms late")
+
+
 def run(url):
     cpu(url)
     on_time(url)
+    large_bodies(url)

@@ -6,13 +6,23 @@ which another thread can stop it, as soon as it has one.
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
+import math
 import queue
+import select
+import socket
+import socketserver
 import threading
 import time
+from urllib.parse import urlsplit
 
 import reasonix
+from reasonix.broker import Broker
 from reasonix.testing import ScriptedServer, call, cut, fail, hang, pause, refuse, reset
+from reasonix.transport.handle import reset_on_close
+
+from .harness import report
 
 KEY, IDLE, PATIENCE = "sk-benchmark-0123456789", 4, 2
 HI = [{"role": "user", "content": "hi"}]
@@ -180,6 +190,47 @@ def under_cancel(peer, reply):
         return "stops" if freed and closed else "LEAKS" if freed else "BLOCKS"
 
 
+class ResettingLink(socketserver.BaseRequestHandler):
+    """Forwards to the broker, and resets each connection after 200 events."""
+
+    def handle(self):
+        near, left = self.request, 200
+        with contextlib.suppress(OSError), socket.create_connection(self.server.broker) as far:
+            while left:
+                source = select.select([near, far], [], [])[0][0]
+                if not (data := source.recv(65536)):
+                    return
+                if source is far:
+                    *events, rest = data.split(b"\n\n", left)
+                    left -= len(events)
+                    data = data if left else data[: len(data) - len(rest)]
+                (far if source is near else near).sendall(data)
+            reset_on_close(near)
+            near.close()
+
+
+def ours_rejoining(url, stopper):
+    provider = reasonix.connect("broker/m", base_url=url, api_key=KEY, reconnect=30)
+    return reasonix.Agent(provider).run("hi").text
+
+
+def over_a_bad_link(peer):
+    """Return how a 2,000-chunk answer through the broker ends, and the vendor's requests."""
+    words = [f" {number}" for number in range(2000)]
+    with (
+        ScriptedServer(words) as server,
+        Broker({"m": server.connect()}, token=KEY) as broker,
+        socketserver.ThreadingTCPServer(("127.0.0.1", 0), ResettingLink) as link,
+    ):
+        link.broker, link.daemon_threads = ("127.0.0.1", urlsplit(broker.url).port), True
+        threading.Thread(target=link.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{link.server_address[1]}/v1"
+        answer = _start(ours_rejoining if peer is ours else peer, url, lambda stop: None).result(60)
+        link.shutdown()
+    end = "whole" if answer == "".join(words) else "HALF TEXT"
+    return "raises" if isinstance(answer, BaseException) else end, len(server.requests)
+
+
 def run(url):
     import litellm
 
@@ -192,3 +243,9 @@ def run(url):
         for name, reply in scripts.items():
             cells = "".join(f"{judge(peer, reply):15}" for peer in PEERS.values())
             print(f"{name:26}{cells}".rstrip(), flush=True)
+    ends = [over_a_bad_link(peer) for peer in PEERS.values()]
+    cells = "".join(f"{f'{end}, {requests}':15}" for end, requests in ends)
+    print(f"{'Reset every 200 chunks':26}{cells}".rstrip())
+    end, requests = ends[0]
+    cost = requests if end == "whole" else math.inf
+    report("Vendor requests for 2,000 chunks over that link", f"{requests}, {end}", cost, 1)

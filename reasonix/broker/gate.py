@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import hmac
-import logging
 import secrets
 import threading
 import time
@@ -19,11 +18,10 @@ from ..providers.provider import Provider
 from ..results import Usage, counts
 from .http.error import HTTPError
 from .limits import Limits
+from .log import log
 from .routes.route import CountRoute, EmbedRoute, Route, StreamRoute
 from .stores import Charge, Lease, Store, StoreDown, Verdict
 from .tokens import MASTER, Token, digest_of, today
-
-log = logging.getLogger("reasonix.broker")
 
 _REFUSALS = {
     "budget": (NO_QUOTA, "has spent its budget of {0.budget} model tokens"),

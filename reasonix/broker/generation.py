@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import logging
 import threading
 import time
 import traceback
@@ -19,11 +18,10 @@ from ..routing.ledger import Ledger
 from ..transport.terms import Relay, with_terms
 from .gate import Gate
 from .http.error import BUSY
+from .log import log
 from .metrics import Metrics
 from .routes.route import CountRoute, EmbedRoute, StreamRoute
 from .stores import Lease
-
-log = logging.getLogger("reasonix.broker")
 
 T = TypeVar("T")
 

@@ -46,3 +46,6 @@ class Limits:
     rate_window: float = 60.0
     #: The output tokens that a request without max_tokens reserves.
     unstated_output: int = 32_768
+
+    def heartbeat_for(self, asked: float) -> float:
+        return max(self.min_heartbeat, min(self.heartbeat, asked))

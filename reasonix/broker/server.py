@@ -16,13 +16,14 @@ from ..errors import ConfigError
 from ..providers.provider import Provider
 from ..transport.address import is_loopback
 from .gate import Gate
-from .handler import Handler, Parts
+from .handler import Handler
 from .held import HeldStreams
 from .http.cors import Origins
 from .http.listener import Listener
 from .http.monitor import Monitor
 from .limits import Limits
 from .metrics import Metrics
+from .parts import Parts
 from .routes.extra import SAFE_EXTRA
 from .stores import open_store
 from .tokens import MIN_LENGTH

@@ -130,7 +130,9 @@ class RemoteProvider(Provider):
         return self._takes
 
     def models(self) -> list[str]:
-        return list_models(self._client, self._endpoint, WIRES["chat"].models)
+        read = WIRES["chat"].models
+        assert read is not None
+        return list_models(self._client, self._endpoint, read)
 
     def close(self) -> None:
         self._client.close()

@@ -28,25 +28,20 @@ from ..errors import (
     is_transient,
 )
 from ..observe import event, log, summary
-from ..transport.call import Call, Head
+from ..transport.call import Call
 from ..transport.client import Client
-from ..transport.framing import Event, NotAnAnswer, sse
+from ..transport.framing import NotAnAnswer, sse
 from ..transport.retry import cancelled, out_of_time
-from ..transport.terms import Pace, Terms, terms_of
+from ..transport.terms import terms_of
 from ..transport.watcher import watcher
 from ..wires.error_reader import ErrorReader
 from . import remote_protocol as protocol
-from .documents import fetch
 from .endpoint import Endpoint
-from .reading import Reading
-from .remote_frames import Frames, lacks_route, own_error
+from .remote_frames import Frames, lacks_route
+from .remote_link import Bare, BareBytes, Clock, Link, longer, send_stop
 
 #: A link counts as dead after a third of `reconnect` in silence, within these seconds.
 MIN_SILENCE, MAX_SILENCE = 1.0, 15.0
-#: Seconds between rejoins that bring nothing. They double from the first to the second.
-FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
-#: For how many seconds we try to get a stop through.
-STOPPING = 3.0
 
 
 class Rejoiner:
@@ -75,76 +70,6 @@ class Rejoiner:
         self.client.close()
 
 
-class _Bare:
-    """A framing that cuts nothing."""
-
-    def __init__(self, max_event: int) -> None:
-        pass
-
-    def feed(self, data: bytes) -> list[Event]:
-        return [("bytes", data.decode("latin-1"))]
-
-    def close(self) -> list[Event]:
-        return []
-
-
-class _Bytes(Reading):
-    """Reads one connection's answer, and understands none of it."""
-
-    def __init__(self, errors: ErrorReader) -> None:
-        self._errors = errors
-        self._out: list[bytes] = []
-        self.whole = self.ended = False
-        #: The seconds of the hold, and the bytes that this connection carries. None: no hold.
-        self.held: tuple[float, int] | None = None
-        self.head_cut = False
-
-    def refusal(self, head: Head, body: bytes) -> ReasonixError:
-        return own_error(super().refusal(head, body))
-
-    def begin(self, head: Head) -> None:
-        with contextlib.suppress(ValueError):
-            seconds, size = head.headers.get(protocol.HELD, "").split()
-            self.held = float(seconds), int(size)
-        # http.client takes a head that was cut between two lines for a whole one.
-        self.head_cut = not any(map(head.headers.get, ("Transfer-Encoding", "Content-Length")))
-
-    def feed(self, events: list[Event]) -> None:
-        self._out += [data.encode("latin-1") for _, data in events]
-
-    def feed_rest(self, events: list[Event], clean: bool) -> None:
-        self.whole = clean
-
-    def take(self) -> list[bytes]:
-        out, self._out = self._out, []
-        return out
-
-
-_Link = tuple[Generator[bytes, None, None], _Bytes]
-
-
-class _Clock(threading.Event):
-    """Is set when `cancel` is, and from the earliest of its times on."""
-
-    def __init__(self, cancel: threading.Event, pace: Pace, seconds: float | None) -> None:
-        super().__init__()
-        self.terms = Terms(pace=pace)
-        self.total = time.monotonic() + (seconds or math.inf)
-        self.stall = self.rejoin = math.inf
-        self._cancel = cancel
-
-    def is_set(self) -> bool:
-        return self._cancel.is_set() or self._left() <= 0
-
-    def wait(self, timeout: float | None = None) -> bool:
-        seconds = min(self._left(), threading.TIMEOUT_MAX if timeout is None else timeout)
-        self._cancel.wait(max(0, seconds))
-        return self.is_set()
-
-    def _left(self) -> float:
-        return min(self.total, self.stall, self.rejoin) - time.monotonic()
-
-
 class _Stream:
     def __init__(
         self,
@@ -166,7 +91,7 @@ class _Stream:
         }
         self._cancel = cancel
         self._pace = terms_of(cancel).pace
-        self._clock = _Clock(cancel, self, rejoiner.timeouts.total)
+        self._clock = Clock(cancel, self, rejoiner.timeouts.total)
         self._parser = sse.Parser(Frames.max_event)
         self._frames = Frames(ErrorReader(self._name, "", str), on_open)
         self._seconds = rejoiner.seconds
@@ -221,14 +146,14 @@ class _Stream:
                 assert self._drop is not None
                 if self._held is False:
                     raise self._drop
-                pause = 0 if self._position > before else _longer(pause)
+                pause = 0 if self._position > before else longer(pause)
                 link = self._rejoin(pause)
         except CancelledError:
             if self._frames.failed:
                 raise
             raise self._why_stopped() from None
 
-    def _begin(self) -> _Link:
+    def _begin(self) -> Link:
         try:
             return self._connect(self._path, self._body)
         except ConnectError:
@@ -236,20 +161,20 @@ class _Stream:
                 raise
         return self._rejoin(0)
 
-    def _connect(self, path: str, body: bytes | None) -> _Link:
+    def _connect(self, path: str, body: bytes | None) -> Link:
         headers = {**self._headers, protocol.POSITION: str(self._position)}
         readings = []
 
-        def prepare() -> tuple[Call, _Bytes]:
+        def prepare() -> tuple[Call, BareBytes]:
             call, errors = self._rejoiner.endpoint.call(
-                path, body, headers, cancel=self._clock, framing=_Bare
+                path, body, headers, cancel=self._clock, framing=Bare
             )
-            readings.append(_Bytes(errors))
+            readings.append(BareBytes(errors))
             return call, readings[-1]
 
         return self._rejoiner.client.open(prepare, self._clock), readings[-1]
 
-    def _rejoin(self, pause: float) -> _Link:
+    def _rejoin(self, pause: float) -> Link:
         self._clock.rejoin = min(self._clock.rejoin, time.monotonic() + self._seconds)
         while not self._clock.wait(pause):
             try:
@@ -260,10 +185,10 @@ class _Stream:
                 passing = isinstance(error, ConnectError) or is_transient(error)
                 if not passing or self._held is False:
                     raise
-            pause = _longer(pause)
+            pause = longer(pause)
         raise self._why_stopped()
 
-    def _try_to_rejoin(self) -> _Link | None:
+    def _try_to_rejoin(self) -> Link | None:
         """Return the next connection, or None if the stream is lost."""
         try:
             return self._connect(protocol.REJOIN, None)
@@ -282,7 +207,7 @@ class _Stream:
         return self._connect(self._path, self._body)
 
     def _read_link(
-        self, pieces: Generator[bytes, None, None], reading: _Bytes
+        self, pieces: Generator[bytes, None, None], reading: BareBytes
     ) -> Generator[Chunk | None, None, None]:
         """Read until the turn is whole, or this connection has no more. Then `_drop` says why."""
         room = math.inf
@@ -310,7 +235,7 @@ class _Stream:
                 yield from self._decode(piece)
 
     def _decode(self, piece: bytes) -> Generator[Chunk | None, None, None]:
-        failure = None
+        failure: ReasonixError | None = None
         try:
             self._frames.feed(self._parser.feed(piece))
         except NotAnAnswer as error:
@@ -356,31 +281,7 @@ class _Stream:
         ended = self._frames.whole or self._frames.failed or self._held is False
         if self._stopping.acquire(blocking=False) and running and not ended:
             # No daemon, so that a program that ends on a cancel still sends it.
-            thread = threading.Thread(target=self._send_stop, name="reasonix-stop", daemon=False)
+            args = (self._rejoiner.client, self._rejoiner.endpoint, self._headers)
+            thread = threading.Thread(None, send_stop, "reasonix-stop", args, daemon=False)
             with contextlib.suppress(RuntimeError):  # The generation then ends with its hold.
                 thread.start()
-
-    def _send_stop(self) -> None:
-        client, endpoint = self._rejoiner.client, self._rejoiner.endpoint
-        clock = _Clock(threading.Event(), _NoRetry(), STOPPING)
-        pause = 0.0
-        while not clock.wait(pause):
-            try:
-                fetch(client, endpoint, protocol.STOP, b"", cancel=clock, headers=self._headers)
-                return
-            except ReasonixError as error:
-                if isinstance(error, APIError) and not is_transient(error):
-                    return
-            pause = _longer(max(pause, 0.1))
-
-
-class _NoRetry:
-    def failed(self, error: ReasonixError, seconds: float | None) -> bool:
-        return False
-
-    def wait(self, cancel: threading.Event) -> None:
-        """Never called, since no retry is allowed."""
-
-
-def _longer(pause: float) -> float:
-    return min(max(2 * pause, FIRST_PAUSE), LONGEST_PAUSE)

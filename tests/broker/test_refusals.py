@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import io
 import json
 import socket
 import threading
@@ -12,6 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reasonix
+from reasonix.broker.http.error import HTTPError
+from reasonix.broker.http.headers import read_head
 from reasonix.broker.limits import Limits
 from reasonix.testing import hang, pause, raw
 
@@ -112,6 +115,9 @@ def test_a_refused_upload_still_gets_to_read_the_refusal(broker):
         (head("9" * 5000), 413),
         (post(b"[" + b"0," * 500_000 + b"0]"), 413),
         (head(-1), 400),
+        (head(0, more="Content-Length : 5\r\n"), 400),
+        (head(0, more="X: a\r\n folded\r\n"), 400),
+        (b"\r\n" + post(HI, "/v2/stream"), 404),
         (CHUNKED + b"2000001\r\n", 413),
         (CHUNKED + b"2\r\n{}xx0\r\n\r\n", 400),
         (CHUNKED.replace(b"Chunked", b"gzip, chunked"), 411),
@@ -132,7 +138,7 @@ def test_a_refused_upload_still_gets_to_read_the_refusal(broker):
         (post(HI, "/v2/stream"), 404),
         (post(HI, "/v1/models"), 405),
     ],
-    ids=range(23),
+    ids=range(26),
 )
 def test_a_bad_request_gets_a_4xx_while_other_streams_go_on(
     server, broker, bystander, data, status
@@ -257,6 +263,14 @@ def test_any_chunked_body_gets_a_4xx(broker, data):
         sock.sendall(CHUNKED + b"".join(data))
         sock.shutdown(socket.SHUT_WR)
         assert sock.recv(99).startswith(b"HTTP/1.1 4")
+
+
+@given(st.lists(st.sampled_from(["GET", "/", " ", "HTTP/1.1", "\r", "\n", ":", "é", "\0"])))
+def test_any_head_is_read_or_refused(pieces):
+    for start in ("", "GET / HTTP/1.1\n"):
+        with contextlib.suppress(HTTPError):
+            *_, headers = read_head(io.BytesIO("".join([start, *pieces]).encode()).readline)
+            assert not set("\r\n\0") & set("".join(headers.values())) and len(headers) <= 100
 
 
 def test_curls_expect_and_an_http_1_0_proxy_are_served(server, broker):

@@ -17,6 +17,7 @@ from typing import Any
 from ..limits import MIB, Limits
 from .error import HTTPError, invalid
 from .events import EventStream, send
+from .headers import read_head
 
 _CHUNK_SIZE = re.compile(rb"([0-9a-fA-F]{1,12})[ \t]*(?:;[^\r\n]*)?\r\n").fullmatch
 _MAX_CHUNK_LINE = 1024
@@ -58,15 +59,20 @@ class _Intake(io.RawIOBase):
 
 
 class Connection(http.server.BaseHTTPRequestHandler):
-    """Reads requests and writes answers. A subclass implements `serve` and `finished`."""
+    """Reads requests and writes answers. A subclass implements the next three methods."""
 
     protocol_version = "HTTP/1.1"
-    default_request_version = "HTTP/1.0"
     rfile: io.BufferedReader
+    _status: int | None
+    _events: EventStream | None
 
     def __init__(self, sock: socket.socket, address: Any, server: Any, limits: Limits) -> None:
         self.limits = limits
         super().__init__(sock, address, server)  # This serves the whole connection.
+
+    def began(self) -> None:
+        """Note that a request's first byte is in."""
+        raise NotImplementedError
 
     def serve(self) -> None:
         """Answer the request whose head has been read, or raise `HTTPError`."""
@@ -101,19 +107,13 @@ class Connection(http.server.BaseHTTPRequestHandler):
         if self._unread:
             linger(self.connection, self.limits.linger)
 
-    def handle_expect_100(self) -> bool:
-        return True  # read_body answers, once the token has passed.
-
-    def send_error(self, code: int, message: str | None = None, explain: str | None = None) -> None:
-        raise HTTPError(code if code < 500 else 400, "invalid_request", "this is not valid HTTP")
-
     # What `serve` calls.
 
     def read_body(self, make_room: Callable[[int], None]) -> bytes:
         """Return the body. `make_room` is told of its bytes before they are read, and may raise."""
         size = self._declared_size()
         make_room(size or 0)
-        if self.headers.get("Expect", "").lower() == "100-continue":
+        if self.request_headers.get("Expect", "").lower() == "100-continue":
             send(self.connection, b"HTTP/1.1 100 Continue\r\n\r\n", self.limits.linger)
         self._intake.expect(2 * self.limits.body, self.limits.read_timeout)
         body = self._read_chunks(make_room) if size is None else self._read_exactly(size)
@@ -134,7 +134,7 @@ class Connection(http.server.BaseHTTPRequestHandler):
     def events(self, on_lost: Callable[[], None]) -> EventStream:
         """Return the answer as an event stream. Until that has begun, another can be sent."""
         chunked = self.request_version == "HTTP/1.1"
-        self.close_connection = self.close_connection or self._unread or not chunked
+        self.close_connection = self.close_connection or self._unread
         headers = _EVENTS | self.response_headers
         if chunked:
             headers["Transfer-Encoding"] = "chunked"
@@ -158,18 +158,21 @@ class Connection(http.server.BaseHTTPRequestHandler):
             return False
 
     def _handle_request(self) -> None:
-        self.started = time.monotonic()
+        self.began()
         self.response_headers: dict[str, str] = {}
-        self._status: int | None = None
-        self._events: EventStream | None = None
+        self._status = None
+        self._events = None
         self.command, self.path, self.close_connection, self._unread = "", "", True, True
         self._intake.expect(self.limits.head, self.limits.read_timeout)
         try:
-            self.raw_requestline = self.rfile.readline()
-            if self.parse_request():
-                length = self.headers.get_all("Content-Length", ["0"])
-                self._unread = length != ["0"] or "Transfer-Encoding" in self.headers
-                self.serve()
+            self.command, self.path, self.request_version, headers = read_head(self.rfile.readline)
+            self.request_headers = headers
+            wish = headers.get("Connection", "").lower()
+            self.close_connection = "close" in wish or self.request_version != "HTTP/1.1"
+            self._unread = (
+                headers.get("Content-Length", "0") != "0" or "Transfer-Encoding" in headers
+            )
+            self.serve()
         except HTTPError as error:
             # Only a client with a token may hold a connection.
             self.close_connection = self.close_connection or error.status in (401, 503)
@@ -183,13 +186,12 @@ class Connection(http.server.BaseHTTPRequestHandler):
 
     def _declared_size(self) -> int | None:
         """Return the body's size, or None if it comes in chunks."""
-        sizes = self.headers.get_all("Content-Length", [])
-        codings = self.headers.get_all("Transfer-Encoding", [])
-        if not sizes and [coding.strip().lower() for coding in codings] == ["chunked"]:
+        size, coding = map(self.request_headers.get, ("Content-Length", "Transfer-Encoding"))
+        if size is None and coding is not None and coding.lower() == "chunked":
             return None
-        if codings or len(sizes) != 1:  # A proxy might read such a body otherwise than we do.
+        # A proxy might read such a body otherwise than we do.
+        if coding is not None or size is None or "," in size:
             raise HTTPError(411, "length_required", "send one Content-Length, or chunks")
-        size = sizes[0].strip()
         if not (size.isascii() and size.isdigit()):
             raise invalid("Content-Length is not a number")
         if len(size) > 12 or int(size) > self.limits.body:

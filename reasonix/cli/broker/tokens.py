@@ -85,7 +85,7 @@ def show(args: argparse.Namespace, store: Store) -> None:
         state = "revoked" if token.revoked else "expired" if token.expired else "active"
         expires = token.expires and time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(token.expires))
         bounds = (n or "-" for n in (expires, token.per_minute, token.streams, token.budget))
-        row = [token.name, state, ",".join(token.models) or "*", *bounds, token.spent]
+        row: list[object] = [token.name, state, ",".join(token.models) or "*", *bounds, token.spent]
         if has_dollars:
             row += ["-", "-"] if token.spend is None else [f"${token.spend:f}", token.per or "ever"]
             row.append(f"${store.spending(token).normalize():f}")

@@ -1,0 +1,92 @@
+"""The HTTP side of streams that can be rejoined: starting one, and following it."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import re
+import threading
+from collections.abc import Mapping
+
+from ..providers import remote_protocol as protocol
+from ..results import Reply
+from .backlog import Backlog
+from .generation import Generation
+from .held import Key
+from .http.connection import Connection
+from .http.error import busy, invalid
+from .log import Entry
+from .parts import Parts
+from .routes.native import NativeStream, seconds_in
+from .tokens import Token
+
+_STREAM_ID = re.compile(r"[\w-]{16,64}", re.ASCII).fullmatch
+
+
+def hold_asked(headers: Mapping[str, str]) -> float:
+    return seconds_in(headers, protocol.RECONNECT) if protocol.RECONNECT in headers else 0
+
+
+def key_of(token: Token, headers: Mapping[str, str]) -> Key:
+    stream_id = headers.get(protocol.STREAM_ID, "")
+    if not _STREAM_ID(stream_id):
+        raise invalid(f"{protocol.STREAM_ID} must be 16 to 64 letters, digits, - and _")
+    return token.digest, stream_id
+
+
+def position_in(headers: Mapping[str, str]) -> int:
+    position = headers.get(protocol.POSITION, "")
+    if not re.fullmatch(r"[0-9]{1,15}", position):
+        raise invalid(f"{protocol.POSITION} must be the number of bytes that have arrived")
+    return int(position)
+
+
+def start(
+    generation: Generation,
+    route: NativeStream,
+    backlog: Backlog,
+    entry: Entry,
+    cleanup: contextlib.ExitStack,
+) -> None:
+    """Run the generation on a thread of its own, which takes `entry` and `cleanup` over."""
+    taken_over = cleanup.pop_all()
+
+    def run() -> None:
+        with taken_over:
+            try:
+                outcome = generation.stream(route, backlog)
+                entry.note_end(outcome, generation.usage, left=backlog.stopped)
+                entry.write(200)
+                last = route.done(outcome) if isinstance(outcome, Reply) else route.failed(outcome)
+            except BaseException:
+                backlog.stop()
+                raise
+            backlog.end(last)
+
+    in_context = contextvars.copy_context().run
+    try:
+        threading.Thread(target=in_context, args=[run], name="reasonix-held", daemon=True).start()
+    except RuntimeError:
+        cleanup.push(taken_over)
+        generation.abandon()
+        raise busy("is out of threads") from None
+
+
+def follow(connection: Connection, parts: Parts, backlog: Backlog, position: int) -> bool:
+    """Answer with the stream from `position` on. Return whether its last byte was sent."""
+    limits, sent = parts.limits, False
+    seconds = limits.heartbeat_for(seconds_in(connection.request_headers, protocol.HEARTBEAT))
+    connection.response_headers[protocol.HELD] = f"{backlog.hold_seconds:g} {limits.backlog}"
+    events = connection.events(on_lost=backlog.wake)
+    backlog.attach(events, position)
+    try:
+        with parts.monitor.watching(events):
+            events.write(b"")
+            sent = backlog.follow(events, NativeStream.heartbeat, seconds, limits.write_timeout)
+        if sent:
+            events.end(b"")
+    finally:
+        # Our client gives a silent link up after four heartbeats.
+        backlog.detach(events, sent and not events.lost, unseen=4 * seconds)
+    connection.close_connection = connection.close_connection or not sent
+    return sent
