@@ -84,6 +84,7 @@ class Exchange(Generic[T]):
         # An empty batch says that the head is in; None, that the answer is complete.
         self._queue: Handoff[list[T] | ReasonixError | None] = Handoff()
         self._abandoned = False
+        self._ended = False
         self._stopped: ReasonixError | None = None
 
     # The consumer's side.
@@ -109,6 +110,8 @@ class Exchange(Generic[T]):
             raise
         finally:
             self._abandoned = True
+            if not self._ended:
+                watcher().hurry()
 
     def _start(self) -> None:
         run = contextvars.copy_context().run
@@ -192,7 +195,7 @@ class Exchange(Generic[T]):
         trace, outcome = None, None
         try:
             try:
-                watcher().add(self._check)
+                watcher().add(self._check, self._cancel.is_set)
                 new_reader = _reader_class()
             except (OSError, RuntimeError, ImportError) as error:
                 raise ConnectError(f"cannot call {self._name}: {error}") from error
@@ -207,6 +210,7 @@ class Exchange(Generic[T]):
         except Exception as error:  # noqa: BLE001
             outcome = self._stopped or self._unforeseen(error)
         finally:
+            self._ended = True
             watcher().remove(self._check)
             self._attempt.handle.detach()
             if trace:

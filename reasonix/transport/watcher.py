@@ -1,32 +1,38 @@
 """One thread that looks at every open stream, alive only while there are some.
 
 An Event has no callback and a finalizer must not wait for a lock, so both merely leave a flag.
-The watcher sees it within a tick and does the work.
+The watcher sees it within a tick and does the work. Clocks can wait for a slower round.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
 from collections.abc import Callable
 
 TICK = 0.008
+#: A check that has a flag runs in every so many ticks, and whenever its flag is up.
+SLOW_TICKS = 8
 
-#: Called each tick with the time. It must not block or raise.
+#: Called with the time. It must not block or raise.
 Check = Callable[[float], None]
+#: Asked in every tick, so it must be cheap. If it raises, it is up.
+Flag = Callable[[], object]
 
 
 class Watcher:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # Guards _checks and _running.
         self._round = threading.Lock()  # Held during the checks; it guards nothing.
-        self._checks: set[Check] = set()
+        self._checks: dict[Check, Flag] = {}
         self._running = False
+        self._hurried = False
 
-    def add(self, check: Check) -> None:
+    def add(self, check: Check, flag: Flag = lambda: True) -> None:
         with self._lock:
-            self._checks.add(check)
+            self._checks[check] = flag
             running, self._running = self._running, True
         if not running:
             try:
@@ -37,7 +43,11 @@ class Watcher:
 
     def remove(self, check: Check) -> None:
         with self._lock:
-            self._checks.discard(check)
+            self._checks.pop(check, None)
+
+    def hurry(self) -> None:
+        """Have every check run in the next tick. This takes no lock, so a finalizer may call it."""
+        self._hurried = True
 
     def await_round(self) -> None:
         """Let the watcher finish. When one event stops many streams, their sockets go first."""
@@ -45,17 +55,26 @@ class Watcher:
             pass
 
     def _run(self) -> None:
-        while True:
+        for tick in itertools.count(1):  # pragma: no branch
             time.sleep(TICK)
             with self._lock:
                 if not self._checks:
                     self._running = False
                     return
-                checks = list(self._checks)
+                flags = self._checks.copy()
             now = time.monotonic()
             with self._round:
-                for check in checks:
+                for check in self._due(flags, tick):
                     check(now)
+
+    def _due(self, flags: dict[Check, Flag], tick: int) -> list[Check]:
+        if self._hurried or tick % SLOW_TICKS == 0:
+            self._hurried = False
+            return list(flags)
+        try:
+            return [check for check, flag in flags.items() if flag()]
+        except Exception:  # noqa: BLE001  (Its own check will meet the same, and knows what to do.)
+            return list(flags)
 
 
 _by_process: dict[int, Watcher] = {}

@@ -60,7 +60,7 @@ class Follower:
     def chunks(self) -> Iterator[tuple[int, Chunk | None]]:
         """Yield each chunk with its number, and in a silence None at each heartbeat."""
         if self._cancel is not None:
-            watcher().add(self._watch_cancel)
+            watcher().add(self._watch_cancel, self._cancel.is_set)
         text = io.StringIO(newline="")
         try:
             for record in self._records():
