@@ -22,6 +22,7 @@ from .log import log
 from .metrics import Metrics
 from .routes.route import CountRoute, EmbedRoute, StreamRoute
 from .stores import Lease
+from .workload import Job
 
 T = TypeVar("T")
 
@@ -44,11 +45,12 @@ class Generation:
         provider: Provider,
         model: str,
         lease: Lease,
-        cancel: threading.Event,
+        job: Job,
         gate: Gate,
         metrics: Metrics,
     ) -> None:
-        self.cancel = cancel
+        self.cancel = job.cancel
+        self._job = job
         self.usage = Usage()
         self._provider = provider
         self._model = model
@@ -80,6 +82,7 @@ class Generation:
         started, streams = time.monotonic(), route.streams
         encode, write = route.chunk, outlet.write
         with contextlib.closing(self._provider.stream(route.request, cancel=cancel)) as chunks:
+            self._job.sent_on()
             if streams and (data := route.opened()):
                 write(data)
             chunk = next(chunks)

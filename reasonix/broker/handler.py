@@ -104,7 +104,7 @@ class Handler(Connection):
         if path in ROUTES:
             with contextlib.ExitStack() as cleanup, observe.continuing(headers):
                 job = cleanup.enter_context(contextlib.closing(parts.workload.begin(token.name)))
-                self._work(self._read_route(job), token, job, cleanup)
+                self._work(self._read_route(token, job), token, job, cleanup)
         elif path == "/models":
             self.send_json(200, models.listing(list(filter(token.allows, parts.models)), headers))
         elif path == "/models/ID":
@@ -120,13 +120,17 @@ class Handler(Connection):
             said = "/metrics needs the master token, or one made with --metrics"
             raise HTTPError(403, "metrics_not_allowed", said)
 
-    def _read_route(self, job: Job) -> Route:
+    def _read_route(self, token: Token, job: Job) -> Route:
         body = self.read_body(job.make_room)
         try:
-            with self._parts.workload.parsing(body):
-                return self._dialect(body, self.request_headers)
+            with self._parts.workload.parsing(job, body):
+                route = self._dialect(body, self.request_headers)
+                del body
+                route.fit(self._provider(route.model, token), self._parts.allowed_extra)
         except (ConfigError, ProtocolError) as error:
             raise invalid(error) from None
+        self.response_headers |= route.response_headers
+        return route
 
     def _provider(self, model: str, token: Token) -> Provider:
         if model not in self._parts.models:
@@ -138,28 +142,22 @@ class Handler(Connection):
             raise HTTPError(403, "model_not_allowed", f"this broker token may not use {model}")
         return self._parts.models[model]
 
-    def _admit(self, route: Route, provider: Provider, token: Token, job: Job) -> Generation:
-        parts = self._parts
+    def _admit(self, route: Route, token: Token, job: Job) -> Generation:
+        parts, provider = self._parts, self._parts.models[route.model]
         lease = parts.gate.admit(token, route, provider)
-        return Generation(provider, route.model, lease, job.cancel, parts.gate, parts.metrics)
+        return Generation(provider, route.model, lease, job, parts.gate, parts.metrics)
 
     def _work(self, route: Route, token: Token, job: Job, cleanup: contextlib.ExitStack) -> None:
-        provider = self._provider(route.model, token)
-        try:
-            route.fit(provider, self._parts.allowed_extra)
-        except (ConfigError, ProtocolError) as error:
-            raise invalid(error) from None
-        self.response_headers |= route.response_headers
         hold = min(rejoin.hold_asked(self.request_headers), self._parts.held.longest_hold)
         if not (hold > 0 and isinstance(route, NativeStream)):
-            self._answer(route, self._admit(route, provider, token, job))
+            self._answer(route, self._admit(route, token, job))
             return
         held, key = self._parts.held, rejoin.key_of(token, self.request_headers)
         backlog, is_new = held.claim(key, hold, job.cancel)
         if is_new:  # Else the client has sent its request again, and joins the first.
             cleanup.callback(held.finish, key, backlog)
             try:
-                generation = self._admit(route, provider, token, job)
+                generation = self._admit(route, token, job)
                 rejoin.start(generation, route, backlog, self._entry, cleanup)
             except BaseException:
                 held.discard(key, backlog)

@@ -20,6 +20,8 @@ class Limits:
     json_marks: int = 500_000
     #: Bodies over this size are parsed one at a time.
     large_body: int = 256 * KIB
+    #: One with more marks than this takes long enough for other streams to notice.
+    many_marks: int = 10_000
 
     #: A sender has this long for its head and again for its body, plus a second for each min_rate.
     read_timeout: float = 10.0

@@ -6,13 +6,42 @@ import collections
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
 
 from .http.error import HTTPError, busy
 from .limits import Limits
 
 #: Python's own default: the seconds that a busy thread keeps the GIL while another waits for it.
 _USUAL_SWITCH_INTERVAL = 0.005
+
+
+class _Switching:
+    """Shortens the process's switch interval while some job has much to compute.
+
+    `broker serve` lengthens it, which suits threads that soon wait again. Beside one that does
+    not, each step of every other stream would wait that long.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Guards the two below.
+        self._jobs: set[Job] = set()
+        self._before = _USUAL_SWITCH_INTERVAL
+
+    def hurry(self, job: Job) -> None:
+        with self._lock:
+            if not self._jobs:
+                self._before = sys.getswitchinterval()
+                sys.setswitchinterval(min(self._before, _USUAL_SWITCH_INTERVAL))
+            self._jobs.add(job)
+
+    def relax(self, job: Job) -> None:
+        if job in self._jobs:
+            with self._lock:
+                self._jobs.remove(job)
+                if not self._jobs:
+                    sys.setswitchinterval(self._before)
+
+
+_switching = _Switching()
 
 
 class Workload:
@@ -35,23 +64,16 @@ class Workload:
                 job.cancel.set()
         return job
 
-    @contextlib.contextmanager
-    def parsing(self, body: bytes) -> Iterator[None]:
+    def parsing(self, job: Job, body: bytes) -> contextlib.AbstractContextManager[object]:
         """Parse large bodies one at a time: each takes several times its size meanwhile."""
         if len(body) <= self._limits.large_body:
-            yield
-            return
-        most = self._limits.json_marks
-        if sum(map(body.count, (b",", b"[", b"{"))) > most:
+            return contextlib.nullcontext()
+        marks, most = sum(map(body.count, (b",", b"[", b"{"))), self._limits.json_marks
+        if marks > most:
             raise HTTPError(413, "body_too_large", f"the body has over {most} JSON items")
-        with self._parsing:
-            # `broker serve` lengthens the interval, which suits threads that soon wait again.
-            interval = sys.getswitchinterval()
-            sys.setswitchinterval(min(interval, _USUAL_SWITCH_INTERVAL))
-            try:
-                yield
-            finally:
-                sys.setswitchinterval(interval)
+        if marks > self._limits.many_marks:
+            _switching.hurry(job)
+        return self._parsing
 
     def wait_until_idle(self, seconds: float) -> None:
         with self._changed:
@@ -97,5 +119,10 @@ class Job:
         """Count `size` more bytes of body, or refuse."""
         self._workload._grow(self, size)
 
+    def sent_on(self) -> None:
+        """Its body has gone to the vendor, so the computing is over."""
+        _switching.relax(self)
+
     def close(self) -> None:
+        _switching.relax(self)
         self._workload._end(self)

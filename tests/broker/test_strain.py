@@ -21,7 +21,7 @@ from reasonix.broker.stores.sqlite import SQLiteStore
 from reasonix.broker.tokens import mint
 from reasonix.broker.workload import Workload
 from reasonix.formats import database
-from reasonix.testing import hang
+from reasonix.testing import ScriptedProvider, hang
 
 from ..observe import PATIENCE, Seen, eventually
 from .conftest import TOKEN, remote
@@ -87,23 +87,36 @@ def test_clients_are_watched_where_select_takes_only_a_few_sockets(server, start
     eventually(lambda: metric(broker, "open_streams") == 0)
 
 
-def test_large_bodies_are_parsed_one_at_a_time_and_yield_the_gil_often():
-    workload, before = Workload(Limits(large_body=3)), sys.getswitchinterval()
+def test_large_bodies_are_parsed_one_at_a_time():
+    workload = Workload(Limits(large_body=3))
 
     def parse(body):
-        with workload.parsing(body):
+        with workload.parsing(workload.begin("ci"), body):
             return True
 
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        with workload.parsing(workload.begin("ci"), b"large"):
+            large, small = pool.submit(parse, b"large"), pool.submit(parse, b"{}")
+            assert small.result(PATIENCE) and not large.done()
+        assert large.result(PATIENCE)
+
+
+def test_a_body_of_many_items_gives_the_gil_up_often_until_it_is_sent_on(start):
+    seen, before = [], sys.getswitchinterval()
+
+    class Looking(ScriptedProvider):
+        def open(self, request, cancel):
+            seen.append(sys.getswitchinterval())
+            return super().open(request, cancel)
+
+    provider = remote(start(Looking("hello"), Limits(large_body=0, many_marks=50)))
     sys.setswitchinterval(0.1)
     try:
-        with concurrent.futures.ThreadPoolExecutor(2) as pool:
-            with workload.parsing(b"large"):
-                large, small = pool.submit(parse, b"large"), pool.submit(parse, b"{}")
-                assert small.result(PATIENCE) and not large.done()
-                assert sys.getswitchinterval() < 0.01
-            assert large.result(PATIENCE) and sys.getswitchinterval() > 0.09
+        for count in (50, 1):
+            provider.complete([reasonix.Message("user", "hi")] * count)
     finally:
         sys.setswitchinterval(before)
+    assert seen == pytest.approx([0.005, 0.1], abs=1e-4)
 
 
 def test_the_waits_for_a_locked_store_do_not_add_up(tmp_path, monkeypatch):
