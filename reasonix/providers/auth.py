@@ -72,7 +72,8 @@ class Key:
     header: str = "Authorization"
     argument: str = "api_key"
 
-    def __attrs_post_init__(self) -> None:
+    def check(self) -> None:
+        """Raise now for a key that is missing or malformed. A caller's function is not asked."""
         if isinstance(self.source, EnvKey) or not callable(self.source):
             self._current()
 

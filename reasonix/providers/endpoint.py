@@ -15,8 +15,8 @@ from ..transport.call import Call, Upload
 from ..transport.framing import sse
 from ..version import __version__
 from ..wires.error_reader import ErrorReader
-from .auth import Attempt, Auth, is_header_value
-from .auth import EnvKey as EnvKey
+from .auth import Attempt, Auth, Key, is_header_value
+from .auth import EnvKey as EnvKey  # Pickles of the first release name it here.
 from .redactor import Redactor
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
@@ -39,6 +39,8 @@ class Endpoint:
                 raise ConfigError("a header's name must be one word of ASCII")
             if not (isinstance(value, str) and is_header_value(value.strip())):
                 raise ConfigError(f"the header {name} must be one line of ASCII text")
+        if isinstance(self.auth, Key):
+            self.auth.check()
 
     def call(
         self,
@@ -71,3 +73,14 @@ class Endpoint:
         headers = {**usual, **signature.headers, **own}
         call = Call(self.name, url, headers, body, bool(secrets), redact, **how)
         return call, ErrorReader(self.name, signature.note, redact)
+
+
+def _restore(endpoint: Endpoint, state: dict[str, Any]) -> None:
+    """In the first release, an endpoint held its key and that key's header itself."""
+    if "key_header" in state:
+        state = {**state, "auth": Key(state["key"], state["key_header"])}
+    for field in attrs.fields(Endpoint):
+        object.__setattr__(endpoint, field.name, state[field.name])
+
+
+Endpoint.__setstate__ = _restore  # type: ignore[attr-defined]  # attrs replaces one in the class.

@@ -1,5 +1,6 @@
 import contextvars
 import os
+import pickle
 import threading
 import time
 import types
@@ -14,6 +15,15 @@ from reasonix.providers.auth_tokens import Renewed
 from reasonix.testing import refuse
 
 from ..observe import PATIENCE, VENDORS, eventually, our_threads, set_after
+
+RELEASED_ENDPOINT = (
+    b"ccopy_reg\n_reconstructor\np0\n(creasonix.providers.endpoint\nEndpoint\np1\n"
+    b"c__builtin__\nobject\np2\nNtp3\nRp4\n(dp5\nVname\np6\nVa/m\np7\nsVbase_url\np8\n"
+    b"Vhttps://h.test\np9\nsVquery\np10\nV\np11\nsVkey\np12\ng0\n"
+    b"(creasonix.providers.endpoint\nEnvKey\np13\ng2\nNtp14\nRp15\n(dp16\nVvariables\np17\n"
+    b"(VMY_KEY\np18\ntp19\nsVrequired\np20\nI01\nsVvariable\np21\ng18\nsV_key\np22\ng11\n"
+    b"sbsVkey_header\np23\nVx-api-key\np24\nsVheaders\np25\n(dp26\nsb."
+)
 
 
 def attempt(cancel=None):
@@ -177,3 +187,9 @@ def test_callers_that_share_a_failure_do_not_share_its_exception(source):
     with pytest.raises(reasonix.AuthError, match="refused") as second:
         fetch.result(attempt(), PATIENCE)
     assert not second.value.messages
+
+
+def test_an_endpoint_pickled_by_the_first_release_still_signs(monkeypatch):
+    endpoint = pickle.loads(RELEASED_ENDPOINT)
+    monkeypatch.setenv("MY_KEY", "mine")
+    assert endpoint.call("/messages", b"{}")[0].headers["x-api-key"] == "mine"
