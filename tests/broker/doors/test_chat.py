@@ -148,6 +148,12 @@ def test_hints_are_translated_or_named(server, behind):
     assert hints.items() <= server.requests[1].json.items()
 
 
+def test_an_answer_without_usage_says_so(start):
+    broker = start(Says(usage=None))
+    assert post(broker).json()["usage"] is None
+    assert conftest.post(broker, "responses").json()["usage"] is None
+
+
 def test_a_users_own_provider_gets_hints_and_safe_fields_in_extra(start):
     says = Says()
     assert ignored(post(start(says), seed=1, enable_thinking=True, n=1)) == []

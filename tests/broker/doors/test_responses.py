@@ -302,6 +302,13 @@ def test_a_response_of_the_broker_cannot_be_continued_by_its_id(behind):
     assert "stores no" in refused(post(broker, "responses", previous_response_id=earlier))
 
 
+def test_the_output_of_a_stored_call_is_refused_and_not_dropped(behind):
+    broker = behind("openai-responses", allow_extra=["previous_response_id"])
+    items = [{"type": "function_call_output", "call_id": "c", "output": "4"}, HI]
+    response = post(broker, "responses", previous_response_id="resp_1", input=items)
+    assert "needs its call" in refused(response)
+
+
 @pytest.mark.parametrize(
     "body, said",
     [

@@ -230,6 +230,16 @@ def test_a_door_works_in_front_of_another_broker(server, behind, start, path):
     assert server.requests[0].json["generationConfig"]["topP"] == 0.5
 
 
+def test_hints_are_fitted_to_the_wire_behind_another_broker(server, behind, start):
+    thinking = {"type": "enabled", "budget_tokens": 1500}
+    with remote(behind("anthropic")) as inner:
+        outer = start(inner)
+        assert ignored(post(outer, "chat/completions", presence_penalty=1)) == ["presence_penalty"]
+        assert ignored(post(outer, "messages", thinking=thinking)) == []
+    first, second = (request.json for request in server.requests)
+    assert "presence_penalty" not in first and second["thinking"] == thinking
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_ignored_header_is_safe_and_short(behind, stream):
     broker = behind("openai")

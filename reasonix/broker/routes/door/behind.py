@@ -28,7 +28,7 @@ def members_of(provider: Provider) -> Iterator[Provider]:
 def taken_by(provider: Provider, request: Request) -> frozenset[str] | None:
     """Return what every member takes, of those that can tell: see `HTTPProvider.takes`."""
     members = [m for m in members_of(provider) if isinstance(m, (HTTPProvider, RemoteProvider))]
-    told = [member.takes(request) for member in members if hasattr(member, "takes")]
+    told = [member.takes(request) for member in members]
     known = [taken for taken in told if taken is not None]
     return frozenset.intersection(*known) if known else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....errors import ConfigError
 from ....formats.openai_dicts import field
-from ....messages import Message, Tool
+from ....messages import Message, Tool, calls_of
 from ....request import TOOL_MODES, Request
 from ....wires.wire import Json, present
 from ..door.fields import objects, required, schema_of
@@ -34,6 +34,8 @@ def read(asked: Json, toolset: Toolset, intake: Intake) -> Request:
         messages.append(Message("user", asked["input"]))
     else:
         messages += history.read(objects(asked, "input"), toolset, intake)
+    if intake.extra.keys() & {"previous_response_id", "conversation"}:
+        _check_results(messages)
     tools, choice = _choice(asked, toolset, intake)
     text = field(asked, "text", dict, {})
     if verbosity := field(text, "verbosity", str, ""):
@@ -60,6 +62,13 @@ def _read_other_fields(asked: Json, intake: Intake) -> None:
             "conversation as input"
         )
     intake.sort(other_fields(asked, _READ_HERE), hints=_HINTS, powers=_POWERS)
+
+
+def _check_results(messages: list[Message]) -> None:
+    """The wires drop a result whose call they do not see, as one that the vendor has stored."""
+    calls = {call.id for message in messages for call in calls_of(message)}
+    if any(message.role == "tool" and message.tool_call_id not in calls for message in messages):
+        raise ConfigError("through the broker, a tool's output needs its call in the same input")
 
 
 def _choice(asked: Json, toolset: Toolset, intake: Intake) -> tuple[list[Tool], str | None]:
