@@ -4,6 +4,7 @@ A reply is a string, a step or a list of those, or a function from the request t
 *n* gets reply *n*, and the last reply repeats. A reply ends whole unless a step breaks it.
 """
 
+from .batches import ScriptedBatchService
 from .provider import ScriptedProvider
 from .server import ReceivedRequest, ScriptedServer
 from .steps import (
@@ -24,6 +25,7 @@ from .steps import (
 )
 
 __all__ = [
-    "ReceivedRequest", "ScriptedProvider", "ScriptedServer", "call", "cite", "cut", "fail",
-    "finish", "hang", "image", "pause", "raw", "refuse", "reset", "say", "think", "token",
+    "ReceivedRequest", "ScriptedBatchService", "ScriptedProvider", "ScriptedServer", "call", "cite",
+    "cut", "fail", "finish", "hang", "image", "pause", "raw", "refuse", "reset", "say", "think",
+    "token",
 ]  # fmt: skip
