@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import reasonix
 from reasonix import Message, Tool
+from reasonix.broker import Broker
 from reasonix.messages import is_paused, prefill
 from reasonix.testing import ScriptedProvider, finish, raw
 from reasonix.wires.prose import Overlap
@@ -172,6 +173,15 @@ def test_claudes_own_summary_is_asked_for_and_sent_back(posted, sent):
         first = sent(other, [reply.message, ASKED])["messages"][0]
         assert first["role"] == "user" and "So far." in str(first) and "signed" not in str(first)
         assert sent(other, asking) == sent(other, [ASKED, Message("user", "Sum up.")])
+
+
+def test_claudes_own_summary_passes_the_broker(server):
+    block = {**COMPACTED, "signature": "signed"}
+    server.play(raw(sse({"type": "message", "content": [block], "stop_reason": "compaction"})))
+    with Broker({"m": server.connect(SONNET)}, token="t" * 32) as broker:
+        remote = reasonix.connect("broker/m", base_url=broker.url, api_key="t" * 32)
+        assert is_signed_summary(remote.complete([ASKED, summary_request("Sum up.")]).message)
+    assert server.requests[0].json["compaction"]["type"] == "summarize"
 
 
 def test_a_summary_sees_the_system_text_of_the_other_turns(sent):
