@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Iterator
 
 from ...attachments import Image
 from ..decoder import Failure
@@ -73,7 +74,7 @@ class GeminiEvents(Events):
         turn.mark(_REASONS.get(reason, "other"), paused=reason == "CONTINUATION")
 
     def _read_logprobs(self, result: Json) -> None:
-        tops = iter(result.get("topCandidates") or ())
+        tops: Iterator[Json] = iter(result.get("topCandidates") or ())
         for chosen in result.get("chosenCandidates") or ():
             others = next(tops, {}).get("candidates") or ()
             # It leaves out a field that is zero or empty.
