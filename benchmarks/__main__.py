@@ -3,7 +3,7 @@
 import platform
 import sys
 
-from . import broker, embed, gateway, runs, scaling, scorecard, speed, tail
+from . import batch, broker, embed, gateway, runs, scaling, scorecard, speed, tail
 from .harness import missed, vendor
 
 SUITES = {
@@ -18,6 +18,7 @@ SUITES = {
     "gateway": gateway.run,
     "door": broker.door,
     "load": broker.load,
+    "batch": batch.run,
     "scaling": scaling.run,
     "scorecard": scorecard.run,
 }
