@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import re
 import ssl
@@ -81,6 +82,7 @@ class Broker:
         tls, host, limits = _tls(cert, key), host.strip("[]"), self._limits
         origins = Origins(allow_origins)
         extra = [allow_extra] if isinstance(allow_extra, str) else allow_extra
+        _import_early()
         opened = None if store is None else open_store(store, limits)
         self._parts = parts = Parts(
             models=dict(models),
@@ -140,6 +142,12 @@ class Broker:
 
     def __repr__(self) -> str:
         return f"<Broker {self.url}>"
+
+
+def _import_early() -> None:
+    """The first request would import these. Out of descriptors, that can break them for good."""
+    for name in ("..transport.reader", "encodings.idna"):
+        importlib.import_module(name, __package__)
 
 
 def _tls(cert: Path | None, key: Path | None) -> ssl.SSLContext | None:

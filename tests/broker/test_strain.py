@@ -7,6 +7,7 @@ import select
 import selectors
 import socket
 import sqlite3
+import subprocess
 import sys
 import threading
 
@@ -70,6 +71,13 @@ def test_out_of_descriptors_to_call_the_vendor_is_a_503_that_may_be_retried(star
     answer = requests.post(broker.url + DOOR, json=HI, headers={"X-Api-Key": TOKEN})
     assert answer.status_code == 503 and "X-Should-Retry" not in answer.headers
     assert "vendor" not in answer.text and refusal(remote(broker)).code == "broker_busy"
+
+
+def test_what_a_shortage_would_break_for_good_is_imported_at_the_start():
+    code = f"""import sys, reasonix.broker
+with reasonix.broker.Broker({{"m": reasonix.connect("ollama/m")}}, token="{TOKEN}"):
+    assert "requests" in sys.modules and "encodings.idna" in sys.modules"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_clients_are_watched_where_select_takes_only_a_few_sockets(server, start, monkeypatch):
