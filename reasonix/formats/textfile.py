@@ -9,7 +9,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO, BinaryIO
+from typing import BinaryIO, TextIO
 
 from ..errors import ConfigError
 
@@ -110,7 +110,7 @@ def read(path: str | os.PathLike[str], *, sure: bool = False) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[IO[str]]:
+def replacing(path: str | os.PathLike[str], encoding: str = "utf-8") -> Iterator[TextIO]:
     """Write a file that appears whole or not at all. A new one is for its owner alone."""
     import shutil
     import tempfile

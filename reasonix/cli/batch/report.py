@@ -7,7 +7,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 from ...batch.spool import Spool
@@ -76,7 +76,7 @@ class Report:
     def save(self) -> None:
         kept = self._table.kept
         body = ([*map(row.get, kept), *added] for row, added in self._rows)
-        lines = itertools.chain([self._names], body)
+        lines: Iterable[list[Any]] = itertools.chain([self._names], body)
         with textfile.replacing(self._path) as file:
             if self._format == "json":
                 self._save_json(file)

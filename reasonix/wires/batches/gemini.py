@@ -30,14 +30,15 @@ def status(operation: Any) -> Status:
     word = job.get("state") or ("succeeded" if operation["done"] else "pending")
     state = required(word).rpartition("_STATE_")[2].lower()
     counts = job.get("batchStats") or {}
-    names = ("requestCount", "successfulRequestCount", "failedRequestCount")
     output = job.get("output") or operation.get("response") or {}
     inline = output.get("inlinedResponses") or []
     inline = list(inline.get("inlinedResponses") or () if isinstance(inline, dict) else inline)
     return Status(
         state,
         state in _ENDED,
-        *(count(counts.get(name)) for name in names),
+        total=count(counts.get("requestCount")),
+        succeeded=count(counts.get("successfulRequestCount")),
+        failed=count(counts.get("failedRequestCount")),
         results=(inline,) if inline else texts(output.get("responsesFile")),
         error=operation.get("error"),
     )

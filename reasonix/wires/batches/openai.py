@@ -70,7 +70,9 @@ def status(job: Any) -> Status:
     return Status(
         state,
         state in _ENDED,
-        *(count(counts.get(name)) for name in ("total", "completed", "failed")),
+        total=count(counts.get("total")),
+        succeeded=count(counts.get("completed")),
+        failed=count(counts.get("failed")),
         results=texts(job.get("output_file_id"), job.get("error_file_id")),
         error=errors[0],
     )
