@@ -56,5 +56,5 @@ class Partials:
 
     def _start_over(self) -> None:
         self._json = PartialJSON()
-        self._due = 0.0
-        self._shown = ""
+        self._due: float = 0
+        self._shown: str = ""

@@ -57,7 +57,7 @@ class Run:
         self._cancel = cancel
         self._timeout = timeout
         self._stop = cancel if timeout is None else LinkedEvent(cancel, timeout)
-        self._ledger = Ledger.under(cancel, max_cost)
+        self._ledger = Ledger.under(self._stop, max_cost)
         # Tools get an event of their own, which we can set without touching the caller's.
         self._scope = Scope(LinkedEvent(self._stop), data, approve, self._ledger)
         prefill = plan.prefill and output is None
@@ -73,9 +73,14 @@ class Run:
         self._turns = 0
 
     def chunks(self) -> Generator[Chunk, None, None]:
-        self._ledger.check_prices(self._plan.all_providers)
-        provider = self._plan.providers[0]
-        return observe.stream("run", self._chunks(), provider=provider, request=self._template)
+        try:
+            self._ledger.check_prices(self._plan.all_providers)  # A broker is asked for its own.
+        except ReasonixError as error:
+            failure = self._explained(error)
+        else:
+            provider = self._plan.providers[0]
+            return observe.stream("run", self._chunks(), provider=provider, request=self._template)
+        raise failure
 
     def _chunks(self) -> Generator[Chunk, None, None]:
         try:

@@ -19,16 +19,20 @@ from ..wires.state import is_signed_summary, summary_request
 
 #: How often a request that is too long is halved.
 MAX_HALVINGS = 8
+#: How many summaries may be cut off. Each is paid for, unlike a request that is refused.
+MAX_CUT_OFF = 3
+#: A summary is asked to have a word for every ten tokens, within these bounds.
+LEAST_WORDS, MOST_WORDS = 100, 2000
 #: A smaller ``max_tokens`` was meant for answers, and would cut a summary or its reasoning.
 LEAST_MAX_TOKENS = 8192
 #: In a shrunk request, a message is left out rather than cut to fewer characters.
 LEAST_EXCERPT = 200
 
 _INSTRUCTIONS = (
-    "Write a brief summary of the conversation so far. It will replace the conversation, so keep "
-    "all that is needed to go on: what the user wants, facts, names and numbers, decisions, which "
-    "tools were called and what they found or changed, and what is left to do. "
-    "Call no tool, and write nothing but the summary."
+    "Write a brief summary of the conversation so far, in at most {words} words. It will replace "
+    "the conversation, so keep all that is needed to go on: what the user wants, facts, names and "
+    "numbers, decisions, which tools were called and what they found or changed, and what is left "
+    "to do. Call no tool, and write nothing but the summary."
 )
 
 
@@ -48,7 +52,7 @@ def write(request: Request, replayer: Replayer) -> Summary:
     entries = [_entry(message) for message in request.messages if message.role != "system"]
     whole = sum(map(len, entries))
     share = _share_that_fits(request, replayer.provider.context_window)
-    was_cut = False
+    cut_off = 0
     for halvings in range(MAX_HALVINGS + 1):
         room = int(whole * share) >> halvings
         is_whole = room == whole
@@ -61,9 +65,9 @@ def write(request: Request, replayer: Replayer) -> Summary:
             continue
         if _is_usable(reply):
             return Summary(reply.message, is_whole)
-        if was_cut or reply.finish_reason != "length":
+        cut_off += 1  # Most likely the window filled up while it wrote.
+        if reply.finish_reason != "length" or cut_off == MAX_CUT_OFF:
             break
-        was_cut = True  # The window may have filled up while it wrote.
     raise ProtocolError(
         f"{replayer.provider.name} wrote no whole summary, so the history was not compacted"
     )
@@ -76,7 +80,9 @@ def _share_that_fits(request: Request, window: int | None) -> float:
 
 
 def _ask(template: Request, messages: Sequence[Message], replayer: Replayer) -> Reply:
-    last = summary_request(_INSTRUCTIONS)
+    tokens = sum(map(estimate.message_tokens, messages))
+    words = min(max(LEAST_WORDS, tokens // 10), MOST_WORDS)
+    last = summary_request(_INSTRUCTIONS.format(words=words))
     if template.schema is not None:  # A wire may have made it a part of the system text.
         last = attrs.evolve(last, state={**(last.state or {}), "schema": template.schema})
     is_ample = (template.max_tokens or 0) >= LEAST_MAX_TOKENS
@@ -85,6 +91,7 @@ def _ask(template: Request, messages: Sequence[Message], replayer: Replayer) -> 
         messages=(*messages, last),
         max_tokens=template.max_tokens if is_ample else None,
         tool_choice="none" if template.tool_choice == "none" else None,
+        temperature=None,  # At 0 a small model repeats itself until its window is full.
         schema=None,
         stop=(),
         logprobs=None,

@@ -59,12 +59,15 @@ def test_one_question_with_many_tool_turns_outgrows_the_window(server, vendor):
 def test_the_request_for_a_summary_only_adds_to_the_cached_prompt():
     provider = ScriptedProvider("The gist.", "[1]")
     settings = {"effort": "low", "max_tokens": 9, "stop": "\n", "tool_choice": "required"}
+    settings["temperature"] = 0.1
     agent = Agent(provider, tools=[page], system="Be brief.", compact=500, **settings)
     result = agent.run(CHAT, output=list[int])
     asked, turn = provider.requests
     assert asked.messages[1:-1] == CHAT[:-1] and asked.messages[-1].role == "user"
     assert (asked.tools, asked.effort, asked.messages[0]) == (turn.tools, "low", turn.messages[0])
-    assert not any((asked.schema, asked.stop, asked.max_tokens, asked.tool_choice))
+    assert not any(
+        (asked.schema, asked.stop, asked.max_tokens, asked.tool_choice, asked.temperature)
+    )
     assert [m.text[-9:] for m in result.messages] == ["Mine.", "The gist.", "Who am I?", "[1]"]
 
 

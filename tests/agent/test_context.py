@@ -60,6 +60,7 @@ def test_a_decorated_function_is_still_a_function():
     assert (double(2), double.__name__, Shop().stock("tea")) == (4, "double", "tea for None")
     assert pickle.loads(pickle.dumps(double)) is double
     assert pickle.loads(pickle.dumps(tool(len, name="size", parameters=NUMBERS)))("ab") == 2
+    assert pickle.loads(pickle.dumps(tool(functools.partial(max, 1), name="f")))(2) == 2
     assert (spec_of(double).name, spec_of(double).description) == ("twice", "Double it.")
     assert told(functools.partial(double, n=4), call("twice")) == ["8"]
     assert told(tool(double, name="again"), call("again", {"n": 1})) == ["2"]
@@ -284,8 +285,9 @@ def test_an_inner_agents_tools_do_not_run_again_when_a_stopped_run_goes_on(end):
 
 
 def test_a_cap_needs_the_inner_agents_price_before_any_request():
-    with pytest.raises(ConfigError, match="needs a price"):
+    with pytest.raises(ConfigError, match="needs a price") as caught:
         nested(Agent(ScriptedProvider())).stream("hi", max_cost=1)
+    assert caught.value.messages[0].text == "hi"
 
 
 def test_an_inner_agents_failure_is_an_error_result():

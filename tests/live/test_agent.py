@@ -15,6 +15,7 @@ FRUITS = ("apples", "pears", "plums", "figs", "limes", "melons", "grapes", "peac
 
 
 @llamacpp
+@pytest.mark.timeout(900)
 def test_a_chat_of_40_turns_goes_on_past_the_context_limit():
     model, said, history, compactions = connect(), [], (), 0
     # The server's own refusal must start it, not a limit of ours.
@@ -33,14 +34,13 @@ def test_a_chat_of_40_turns_goes_on_past_the_context_limit():
 
 
 @dataclasses.dataclass
-class Verdict:
-    colour: Literal["red", "green"]
-    ripe: bool
+class Capital:
+    city: Literal["Paris", "Oslo"]
+    certain: bool
 
 
-@llamacpp
 def test_partial_output_grows_to_the_whole():
     agent = Agent(connect(), temperature=0, max_tokens=60)
-    seen = Seen(agent.stream("Describe an apple.", output=Verdict, partial=True))
+    seen = Seen(agent.stream("The capital of France?", output=Capital, partial=True))
     values = [chunk.value for chunk in seen.of(reasonix.PartialOutput)]
-    assert len(values) > 1 and Verdict(**values[-1]) == seen.chunks[-1].result.output
+    assert len(values) > 1 and Capital(**values[-1]) == seen.chunks[-1].result.output

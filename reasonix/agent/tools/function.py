@@ -25,7 +25,7 @@ _COLLECTORS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 class FunctionTool:
     """A function, what the model is told of it, and the check of what the model sends."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: object) -> None:
         if not callable(function):
             raise ConfigError(f"an agent's tools are functions, not {type(function).__name__}")
         self.function = function

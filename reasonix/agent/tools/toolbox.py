@@ -12,7 +12,7 @@ from ... import observe
 from ...chunks import ToolResult
 from ...codec import Mismatch
 from ...errors import ApprovalPending, CancelledError, ConfigError, ToolError
-from ...messages import InvalidToolCall, Message, ToolCall
+from ...messages import InvalidToolCall, Message, Tool, ToolCall
 from .context import Approve, Scope
 from .function import FunctionTool, refuse_async
 from .protocol import AgentTool, EndOfRun
@@ -20,6 +20,8 @@ from .results import render
 
 ToolLike = Union[Callable[..., Any], AgentTool]
 Call = Union[ToolCall, InvalidToolCall]
+
+_GENERATOR = "approve is a generator. It must be a plain function."
 
 
 @attrs.frozen
@@ -70,7 +72,7 @@ class Toolbox:
             raise ConfigError("tools takes a list of functions")
         self.tools: dict[str, AgentTool] = {}
         for each in given:
-            tool = each if isinstance(each, AgentTool) else FunctionTool(each)
+            tool = _as_tool(each)
             if tool.spec.name in self.tools:
                 raise ConfigError(
                     f"two tools are named {tool.spec.name}. "
@@ -95,6 +97,13 @@ class Toolbox:
         return Approved(call, work)
 
 
+def _as_tool(given: ToolLike) -> AgentTool:
+    # A mock of a function has every attribute.
+    if isinstance(given, AgentTool) and isinstance(given.spec, Tool):
+        return given
+    return FunctionTool(given)
+
+
 def check_approve(approve: Approve | None) -> None:
     if approve is None:
         return
@@ -103,9 +112,6 @@ def check_approve(approve: Approve | None) -> None:
     refuse_async(approve, "approve")
     if inspect.isgeneratorfunction(approve):
         raise ConfigError(_GENERATOR)
-
-
-_GENERATOR = "approve is a generator. It must be a plain function."
 
 
 def _approves(approve: Approve, call: ToolCall) -> bool:
