@@ -61,6 +61,7 @@ def test_without_a_watcher_the_sleeper_looks_for_itself(monkeypatch):
     def no_thread():
         raise RuntimeError("can't start new thread")
 
+    eventually(lambda: "reasonix-watcher" not in our_threads())  # It would meet the patch too.
     monkeypatch.setattr(module, "watcher", no_thread)
     top = threading.Event()
     thread = sleeping_on(LinkedEvent(top))
