@@ -25,10 +25,11 @@ _NON_ASCII_WORD = re.compile(r"(?<![A-Za-z])[A-Za-z]*[^\0-\x7f][A-Za-z\x80-\U001
 #: What Western text puts between words, and what it puts only before or after one.
 _BETWEEN = re.compile("[\xa0\xad«»‘’“”–—…•·´€®™©°×]")
 _BEFORE, _AFTER = "¿¡„‚‹£¥§±µ¼½¾", "›¢£¥ªº¹²³¼½¾†‡‰"
+_QUOTES = "\xa0«»‘’“”„…–—"
 _LETTER = "À-ÖØ-öø-ÿŠšŒœŽžŸ"
-_WESTERN_WORD = re.compile(
-    rf"(?!.*[{_LETTER}]{{4}})(?=.*[A-Za-z])[A-Za-z{_LETTER}]+|[Þþ][{_LETTER}]{{1,2}}|º[CF]|(.)\1*|"
-)
+_WESTERN_WORD = re.compile(rf"(?!.*[{_LETTER}]{{4}})(?=.*[A-Za-z])[A-Za-z{_LETTER}]+|º[CF]|(.)\1*|")
+#: Western words that have no plain letter: Icelandic ones, and a language's extra letters.
+_WITHOUT_PLAIN_LETTERS = re.compile(f"[Þþ][{_LETTER}]{{1,2}}|[ÄÖÜäöüß]+|[ÅÄÖÆØåäöæø]+")
 
 
 def encoding_of(file: BinaryIO) -> str:
@@ -71,17 +72,19 @@ def _reads_as_western(file: BinaryIO) -> bool:
     words = odd = 0
     while words < 10_000 and (block := file.read(2**16)):
         for word in _NON_ASCII_WORD.findall(block.decode("cp1252", "replace")):
-            parts = [part.lstrip(_BEFORE).rstrip(_AFTER) for part in _BETWEEN.split(word)]
             words += 1
-            odd += _is_jumble(word) or not all(map(_WESTERN_WORD.fullmatch, parts))
+            odd += not _is_western(word)
     return odd * 5 <= words
 
 
-def _is_jumble(word: str) -> bool:
-    """Tell whether signs and accents stand together with no plain letter, as in Chinese."""
-    core = set(word) - set("\xa0«»‘’“”„…")
-    has_accent = re.search(f"[{_LETTER}]", word) is not None
-    return len(core) > 1 and has_accent and not re.search("[A-Za-zÞþ]", word[:40])
+def _is_western(word: str) -> bool:
+    unquoted = word.strip(_QUOTES)
+    if _WITHOUT_PLAIN_LETTERS.fullmatch(unquoted):
+        return True
+    if re.search(f"[{_LETTER}]", word) and not re.search("[A-Za-z]", word):
+        return len(unquoted) == 1  # More would be a Chinese character, or a Russian word.
+    parts = [part.lstrip(_BEFORE).rstrip(_AFTER) for part in _BETWEEN.split(word)]
+    return all(map(_WESTERN_WORD.fullmatch, parts))
 
 
 def decode(data: bytes) -> str:

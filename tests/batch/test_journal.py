@@ -230,3 +230,11 @@ def test_a_journal_of_version_2_still_knows_its_rows_and_jobs(tmp_path, service)
     assert [m["content"] for m in service.requests[0].json["messages"]][2] == "no JSON"
     with pytest.raises(reasonix.ReasonixError, match="does not have the job batch_"):
         list(run_many(agent, ["running"], **options))
+
+
+def test_a_tool_in_the_given_history_does_not_excuse_an_empty_answer():
+    earlier = reasonix.ToolCall("1", "look", {})
+    history = [Message("user", "?"), Message("assistant", tool_calls=[earlier])]
+    history.append(Message.tool_result(earlier, "seen"))
+    (outcome,) = run_many(Agent(ScriptedProvider("")), [history])
+    assert isinstance(outcome.error, reasonix.OutputError)

@@ -129,6 +129,7 @@ def test_another_code_page_is_refused_until_it_is_named(prompts, text, encoding)
         "informações é",
         "þú ert þýðing",
         "hyvää päivää",
+        "äöüß ÆØÅ",
         "£5 ½ ••• ™",
     ],
 )

@@ -181,3 +181,9 @@ def test_a_damaged_sheet_gives_rows_or_our_error(sound, data):
     )
     with contextlib.suppress(ConfigError):
         assert table_of(folder, rewritten(book, sheet, damaged)).size
+
+
+def test_merged_and_far_cells_count_towards_the_limit(read, monkeypatch):
+    monkeypatch.setattr(workbook, "MAX_CELLS", 100)
+    with pytest.raises(ConfigError, match="over the limit of 100 cells"):
+        read(saved([[*CLEAN[0], *[None] * 40, "far"], *CLEAN[1:]]))

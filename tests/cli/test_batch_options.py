@@ -16,7 +16,7 @@ from reasonix import (
     Outcome,
 )
 from reasonix.cli import options
-from reasonix.cli.batch import prompts
+from reasonix.cli.batch import progress, prompts
 from reasonix.cli.batch.streak import Streak
 from reasonix.testing import hang, refuse
 from reasonix.testing.batches import ScriptedBatchService
@@ -204,7 +204,8 @@ def test_which_failures_are_not_a_rows_own(error, failed_before, has_worked, sto
 
 
 @pytest.mark.parametrize("terminal", [False, True])
-def test_retries_are_shown(batch, service, terminal):
+def test_retries_are_shown(batch, service, monkeypatch, terminal):
+    monkeypatch.setattr(progress, "LINE_EVERY", 3600)
     service.play(refuse(503, "busy"), refuse(503, "busy"), shout)
     ran = batch("--workers", "1", terminal=terminal)
     assert ran.err.count("retries. The last: ") == 1 and "busy" in ran.err

@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         note(f"stopped. {'Jobs go on at the vendor. ' if args.vendor_batch else ''}{_KEPT}")
         raise
     except CostLimitError as error:
+        if args.vendor_batch:
+            raise
         raise CostLimitError(f"{error} {_KEPT}") from None
     finally:
         command.note_cost()

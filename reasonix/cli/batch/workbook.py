@@ -118,11 +118,12 @@ class Workbook:
         """Yield each row's values, up to its last. A merged cell is in each row that it spans."""
         merged, has_formulas = _survey(sheet)
         spanning: dict[int, tuple[int, Any]] = {}
+        widest = total = 0
         with contextlib.ExitStack() as stack:
             formulas: Iterator[Sequence[Any]] = itertools.repeat(())
             if check and has_formulas:
-                formulas = self._cells(stack.enter_context(self._open(values=False))[sheet.title])
-            for number, (cells, sources) in enumerate(zip(self._cells(sheet), formulas), 1):
+                formulas = _cells(stack.enter_context(self._open(values=False))[sheet.title])
+            for number, (cells, sources) in enumerate(zip(_cells(sheet), formulas), 1):
                 values = {index: _value(cell) for index, cell in enumerate(cells)}
                 for index, source in enumerate(sources):
                     if source.data_type == "f" and _is_uncalculated(cells[index]):
@@ -132,16 +133,11 @@ class Workbook:
                 for index, last in merged.get(number, ()):
                     spanning[index] = last, values.get(index, "")
                 width = max((index + 1 for index, v in values.items() if v != ""), default=0)
+                widest = max(widest, width)  # Each row that is kept is filled up to that.
+                total += max(len(values), widest if width else 0)
+                if number > MAX_ROWS or total > MAX_CELLS:
+                    raise self._too_large(f"is over the limit of {MAX_CELLS:,} cells or of rows")
                 yield [values.get(index, "") for index in range(width)]
-
-    def _cells(self, sheet: Any) -> Iterator[Sequence[Any]]:
-        sheet.reset_dimensions()  # Many programs write wrong ones.
-        total = 0
-        for number, cells in enumerate(sheet.iter_rows(), 1):
-            total += len(cells)
-            if number > MAX_ROWS or total > MAX_CELLS:
-                raise self._too_large(f"is over the limit of {MAX_CELLS:,} cells or Excel's rows")
-            yield cells
 
     def _formula_text(self, cell: Any, index: int) -> str:
         is_wanted = index < len(self.columns) and fold(self.columns[index]) in self._wanted
@@ -151,6 +147,11 @@ class Workbook:
                 "Open the workbook in a spreadsheet program, and save it."
             )
         return str(getattr(cell.value, "text", cell.value))
+
+
+def _cells(sheet: Any) -> Iterator[Sequence[Any]]:
+    sheet.reset_dimensions()  # Many programs write wrong ones.
+    yield from sheet.iter_rows()
 
 
 def _survey(sheet: Any) -> tuple[dict[int, set[tuple[int, int]]], bool]:

@@ -74,7 +74,7 @@ class GeminiService(Service):
                     yield gemini.answer(line)
 
     def delete(self, label: str, file: str | None) -> None:
-        self._remove(self._base + _named("files", file or label))
+        self._remove(self._base + _named("files", file or label), absent=(403, 404))
 
     def _download(self, file: str) -> Generator[Answer, None, None]:
         route = f"{_named('files', file)}:download?alt=media"

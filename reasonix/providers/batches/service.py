@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 #: How far our clock and the vendor's may differ, in seconds.
 CLOCK_SLACK = 24 * 3600
+#: A search reads so many pages whatever their dates say, since a miss would pay twice.
+MIN_PAGES = 5
 MAX_PAGES = 200
 MAX_DOCUMENT = 4 * MAX_REPLY
 
@@ -162,10 +164,10 @@ class Service(abc.ABC):
         self, pages: Iterator[list[Any]], listed: Callable[[Any], Listed], since: float
     ) -> Iterator[Listed]:
         """Yield the listed jobs, the newest first, up to a page on which all are from before."""
-        for page in pages:
+        for number, page in enumerate(pages, 1):
             jobs = [self._read(listed, item) for item in page]
             yield from jobs
-            if jobs and all(is_before(job, since) for job in jobs):
+            if number >= MIN_PAGES and all(is_before(job, since) for job in jobs):
                 return
 
     def _by_mark(self, jobs: Iterator[Listed], intent: Intent) -> Search:
@@ -191,11 +193,11 @@ class Service(abc.ABC):
         """Return the path of a URL that the vendor gave, unless the key would leave its host."""
         return url.removeprefix(self._origin) if url.startswith(f"{self._origin}/") else None
 
-    def _remove(self, path: str) -> None:
+    def _remove(self, path: str, absent: tuple[int, ...] = (404,)) -> None:
         try:
             self._fetch(path, method="DELETE")
         except APIError as error:
-            if error.status not in (403, 404):  # Gemini answers 403 for a file that is not there.
+            if error.status not in absent:
                 raise
 
 
