@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import re
+import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from ..providers import remote_protocol as protocol
 from ..results import Reply
@@ -76,17 +77,32 @@ def follow(connection: Connection, parts: Parts, backlog: Backlog, position: int
     """Answer with the stream from `position` on. Return whether its last byte was sent."""
     limits, sent = parts.limits, False
     seconds = limits.heartbeat_for(seconds_in(connection.request_headers, protocol.HEARTBEAT))
+    silence = 4 * seconds  # After this, our client gives a link up.
     connection.response_headers[protocol.HELD] = f"{backlog.hold_seconds:g} {limits.backlog}"
     events = connection.events(on_lost=backlog.wake)
     backlog.attach(events, position)
     try:
-        with parts.monitor.watching(events):
+        with parts.monitor.watching(events), _impatient(events.socket, max(silence, 1)):
             events.write(b"")
             sent = backlog.follow(events, NativeStream.heartbeat, seconds, limits.write_timeout)
         if sent:
             events.end(b"")
     finally:
-        # Our client gives a silent link up after four heartbeats.
-        backlog.detach(events, sent and not events.lost, unseen=4 * seconds)
+        backlog.detach(events, sent and not events.lost, unseen=silence)
     connection.close_connection = connection.close_connection or not sent
     return sent
+
+
+@contextlib.contextmanager
+def _impatient(sock: socket.socket, seconds: float) -> Iterator[None]:
+    """Have the system drop a link on which nothing is acknowledged, so that the hold begins."""
+
+    def set_timeout(milliseconds: int) -> None:
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has this.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+    set_timeout(int(seconds * 1000))
+    try:
+        yield
+    finally:
+        set_timeout(0)

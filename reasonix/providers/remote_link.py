@@ -1,4 +1,4 @@
-"""The pieces of ``reconnect``: bare bytes, clocks that span several, and the stop."""
+"""The pieces of ``reconnect``: one connection's bare bytes, and clocks that span several."""
 
 from __future__ import annotations
 
@@ -6,28 +6,21 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 
 from ..errors import (
-    APIError,
     ReasonixError,
-    is_transient,
 )
 from ..transport.call import Head
-from ..transport.client import Client
 from ..transport.framing import Event
-from ..transport.terms import Pace, Terms
+from ..transport.terms import Terms
 from ..wires.error_reader import ErrorReader
 from . import remote_protocol as protocol
-from .documents import fetch
-from .endpoint import Endpoint
 from .reading import Reading
 from .remote_frames import own_error
 
 #: Seconds between rejoins that bring nothing. They double from the first to the second.
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 1.0
-#: For how many seconds we try to get a stop through.
-STOPPING = 3.0
 
 
 class Bare:
@@ -81,9 +74,9 @@ Link = tuple[Generator[bytes, None, None], BareBytes]
 class Clock(threading.Event):
     """Is set when `cancel` is, and from the earliest of its times on."""
 
-    def __init__(self, cancel: threading.Event, pace: Pace, seconds: float | None) -> None:
+    def __init__(self, cancel: threading.Event, terms: Terms, seconds: float | None) -> None:
         super().__init__()
-        self.terms = Terms(pace=pace)
+        self.terms = terms
         self.total = time.monotonic() + (seconds or math.inf)
         self.stall = self.rejoin = math.inf
         self._cancel = cancel
@@ -98,26 +91,6 @@ class Clock(threading.Event):
 
     def _left(self) -> float:
         return min(self.total, self.stall, self.rejoin) - time.monotonic()
-
-
-def send_stop(client: Client, endpoint: Endpoint, headers: Mapping[str, str]) -> None:
-    clock, pause = Clock(threading.Event(), _NoRetry(), STOPPING), 0.0
-    while not clock.wait(pause):
-        try:
-            fetch(client, endpoint, protocol.STOP, b"", cancel=clock, headers=headers)
-            return
-        except ReasonixError as error:
-            if isinstance(error, APIError) and not is_transient(error):
-                return
-        pause = longer(max(pause, 0.1))
-
-
-class _NoRetry:
-    def failed(self, error: ReasonixError, seconds: float | None) -> bool:
-        return False
-
-    def wait(self, cancel: threading.Event) -> None:
-        """Never called, since no retry is allowed."""
 
 
 def longer(pause: float) -> float:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import os
 import secrets
 import threading
 import time
@@ -32,13 +31,14 @@ from ..transport.call import Call
 from ..transport.client import Client
 from ..transport.framing import NotAnAnswer, sse
 from ..transport.retry import cancelled, out_of_time
-from ..transport.terms import terms_of
+from ..transport.terms import Terms, terms_of
 from ..transport.watcher import watcher
 from ..wires.error_reader import ErrorReader
 from . import remote_protocol as protocol
 from .endpoint import Endpoint
 from .remote_frames import Frames, lacks_route
-from .remote_link import Bare, BareBytes, Clock, Link, longer, send_stop
+from .remote_link import Bare, BareBytes, Clock, Link, longer
+from .remote_stop import Stop
 
 #: A link counts as dead after a third of `reconnect` in silence, within these seconds.
 MIN_SILENCE, MAX_SILENCE = 1.0, 15.0
@@ -91,7 +91,7 @@ class _Stream:
         }
         self._cancel = cancel
         self._pace = terms_of(cancel).pace
-        self._clock = Clock(cancel, self, rejoiner.timeouts.total)
+        self._clock = Clock(cancel, Terms(pace=self), rejoiner.timeouts.total)
         self._parser = sse.Parser(Frames.max_event)
         self._frames = Frames(ErrorReader(self._name, "", str), on_open)
         self._seconds = rejoiner.seconds
@@ -102,24 +102,18 @@ class _Stream:
         #: Why the link last failed, once the broker may have our request.
         self._drop: ReasonixError | None = None
         self._abandoned = False
-        self._stopping = threading.Lock()  # Taken by whoever ends the stream, and never released.
+        self._refused = False
+        self._stop = Stop(rejoiner.client, rejoiner.endpoint, self._headers)
 
     def chunks(self) -> Generator[Chunk | None, None, None]:
-        pid, running = os.getpid(), True
-        with contextlib.suppress(RuntimeError):  # Then the request fails too, and says why.
-            watcher().add(self._check)
         try:
+            with contextlib.suppress(RuntimeError):  # Then the request fails too, and says why.
+                watcher().add(self._check)
             yield from self._read()
-        except GeneratorExit:
-            raise  # This may be a finalizer, which leaves the stop to the watcher.
-        except BaseException as error:
-            refused = isinstance(error, ReasonixError) and not isinstance(error, CancelledError)
-            running = not refused or self._has_head or self._drop is not None
-            if pid == os.getpid():
-                self._end(running)  # At once: the program may be about to exit.
-            raise
-        finally:
+        finally:  # This may be a finalizer, which takes no lock and leaves the rest to the watcher.
             self._abandoned = True
+            if self._is_over():
+                self._stop.dismiss()
 
     # As the `Pace` of its own requests, it leaves to the caller's Retry only a broker's refusal.
 
@@ -156,8 +150,11 @@ class _Stream:
     def _begin(self) -> Link:
         try:
             return self._connect(self._path, self._body)
-        except ConnectError:
-            if self._drop is None:  # It never left: the address is wrong, or nobody listens.
+        except CancelledError:
+            raise
+        except ReasonixError:
+            if self._drop is None:  # The broker said no, or the request never left.
+                self._refused = True
                 raise
         return self._rejoin(0)
 
@@ -266,22 +263,19 @@ class _Stream:
                 return self._drop
         return cancelled(self._name)
 
-    # Stopping. The broker takes a closed socket for a drop, so it must be told.
-
     def _check(self, now: float) -> None:
+        """On the watcher's thread, since the caller may be far from its next chunk."""
         try:
             over = self._abandoned or self._cancel.is_set() or now >= self._clock.total
         except Exception:  # noqa: BLE001  (An event in a dead manager process must not kill us.)
             over = True
         if over:
-            self._end(running=True)
+            watcher().remove(self._check)
+            if self._is_over():
+                self._stop.dismiss()
+            else:
+                self._stop.send_soon()
 
-    def _end(self, running: bool) -> None:
-        watcher().remove(self._check)
-        ended = self._frames.whole or self._frames.failed or self._held is False
-        if self._stopping.acquire(blocking=False) and running and not ended:
-            # No daemon, so that a program that ends on a cancel still sends it.
-            args = (self._rejoiner.client, self._rejoiner.endpoint, self._headers)
-            thread = threading.Thread(None, send_stop, "reasonix-stop", args, daemon=False)
-            with contextlib.suppress(RuntimeError):  # The generation then ends with its hold.
-                thread.start()
+    def _is_over(self) -> bool:
+        """Tell whether the broker is known to hold nothing that runs."""
+        return self._frames.whole or self._frames.failed or self._refused or self._held is False

@@ -4,6 +4,8 @@ import contextlib
 import gc
 import pickle
 import random
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -130,6 +132,15 @@ def test_a_stop_reaches_the_vendor_though_nobody_iterates(server, broker, how):
         del stream
         gc.collect()
     assert server.disconnected.wait(PATIENCE)
+
+
+@pytest.mark.parametrize("last", ["stream.close()", "pass"])
+def test_a_program_that_exits_stops_its_stream(server, broker, last):
+    server.play(["a", hang()])
+    options = f"base_url={broker.url!r}, api_key={TOKEN!r}, reconnect=60"
+    code = f"import reasonix; stream = reasonix.connect('broker/m', {options}).stream('hi'); {last}"
+    ran = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    assert (ran.returncode, ran.stderr) == (0, b"") and server.disconnected.wait(PATIENCE)
 
 
 def test_a_cancel_frees_a_caller_that_is_rejoining_and_the_hold_ends_the_rest(server, start, over):
