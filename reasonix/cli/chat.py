@@ -15,12 +15,13 @@ from ..codec import dumps, loads
 from ..config import file
 from ..errors import ConfigError, ProtocolError, ReasonixError
 from ..formats import textfile
-from ..messages import Message
+from ..messages import Message, ToolCall
 from ..routing.ledger import Ledger
 from . import options, tools
 from .terminal import Screen, describe_usage, harmless, note
 
 _FENCE = '"""'
+_STOPPED = "The tool may have run. The user stopped the call."
 _HELP = f"""\
 /help          show this
 /model [NAME]  show the model, or go on with another
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
 class _Chat:
     def __init__(self, args: argparse.Namespace, tooling: dict[str, Any]) -> None:
-        self._args = args
+        self._args = self._first_args = args
         self._tooling = tooling
         self._ledger = Ledger()
         self._agent = self._new_agent(args)
@@ -88,8 +89,8 @@ class _Chat:
         return options.agent_from(args, compact=True, **self._tooling)
 
     def _switch(self, ref: str) -> None:
-        changed = {**vars(self._args), "model": ref}
-        if _vendors(ref) != _vendors(self._args.model or options.default_model()):
+        changed = {**vars(self._first_args), "model": ref}
+        if _vendors(ref) != _vendors(self._first_args.model or options.default_model()):
             changed |= dict.fromkeys(options.VENDOR_FLAGS)  # One vendor's key is not another's.
         args = argparse.Namespace(**changed)
         self._agent, self._args = self._new_agent(args), args
@@ -97,7 +98,15 @@ class _Chat:
     def _ask(self, question: Message) -> None:
         """Keep what was whole, however the answer ends: a tool that ran has run."""
         asked, screen = [*self.messages, question], Screen()
-        chunks = self._agent.stream(asked, cancel=self._ledger.carry(threading.Event()))
+        running: list[ToolCall] = []
+
+        def approve(call: ToolCall) -> bool:
+            if approved := bool(self._tooling["approve"](call)):
+                running.append(call)
+            return approved
+
+        cancel = self._ledger.carry(threading.Event())
+        chunks = self._agent.stream(asked, cancel=cancel, approve=approve)
         try:
             with screen, contextlib.closing(chunks):
                 while not isinstance(chunk := next(chunks), Finished):
@@ -109,9 +118,12 @@ class _Chat:
                             chunk.reply.message if isinstance(chunk, Done) else chunk.message
                         )
                         self.messages = asked
+                        running.clear()
                     screen.show(chunk)
         except KeyboardInterrupt:
             note("stopped")
+            # Left unanswered, the model would be told that it was not run, and call it again.
+            asked += [Message.tool_result(call, _STOPPED, is_error=True) for call in running]
             if shown := "".join(screen.shown):
                 self.messages = [*asked, Message("assistant", f"{shown} [stopped by the user]")]
         else:

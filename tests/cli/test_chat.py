@@ -5,7 +5,7 @@ import json
 import pytest
 
 import reasonix
-from reasonix.testing import call, refuse
+from reasonix.testing import ScriptedServer, call, refuse
 
 from ..mcp.conftest import Http, Stdio
 
@@ -97,3 +97,28 @@ def test_servers_have_prefixes_and_their_own_tokens(cli, server, model, config, 
         far.shutdown()
     assert [h.headers["Authorization"] for h, _ in far.seen[-2:]] == [None, "Bearer token-of-b"]
     assert "Choose from: a, b" in cli("ask", *model, "--mcp", "git", "Hi").err
+
+
+def test_going_back_to_the_first_vendor_goes_back_to_its_server(cli, server, model, monkeypatch):
+    server.play("hello")
+    with ScriptedServer("hello") as usual:
+        monkeypatch.setenv("OLLAMA_BASE_URL", usual.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", usual.url)
+        monkeypatch.setenv("OPENAI_API_KEY", "usual-key")
+        assert cli("chat", *model, stdin=b"/model ollama/m\n/model openai/m\none\n").status == 0
+        assert (len(server.requests), usual.requests) == (1, [])
+
+
+@pytest.mark.parametrize("started", [True, False])
+def test_a_call_that_ctrl_c_stopped_may_have_run(
+    cli, server, model, calculator, monkeypatch, started
+):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    where = "mcp.server.Server._call" if started else "cli.tools._Approver.__call__"
+    monkeypatch.setattr(f"reasonix.{where}", interrupt)
+    server.play([add(1), add(2)], "Done.")
+    assert cli("chat", *model, "--mcp", "calc", "--yes", stdin=b"Add.\nWell?\n").status == 0
+    told = [m["content"] for m in server.requests[-1].json["messages"] if m["role"] == "tool"]
+    assert ["may have run" in text for text in told] == [started, False]
