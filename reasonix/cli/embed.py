@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import json
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any, Optional, Union
 
@@ -19,6 +20,7 @@ from ..formats import textfile
 from ..providers.provider import Provider
 from ..providers.texts import PURPOSES
 from ..results import Usage
+from ..transport.terms import with_terms
 from . import options
 from .batch.cells import as_json
 from .batch.report import check_output
@@ -120,24 +122,39 @@ class _Job:
 
     def _send(self, texts: list[str]) -> None:
         try:
-            made = self._provider.embed(texts, dimensions=self._dimensions, purpose=self._purpose)
+            self._request(texts)
         except ContextOverflowError as error:
             self.usage += error.usage or Usage()
             if len(texts) == 1:
                 self.too_long[texts[0]] = error
                 return
             # Not every server says which text it was. The longest are the likeliest.
-            ordered = sorted(texts, key=len)
-            self._send(ordered[: len(texts) // 2])
-            self._send(ordered[len(texts) // 2 :])
-            return
-        if self._journal.size() not in (None, len(made.vectors[0])):
+            left = sorted((text for text in texts if text not in self._journal), key=len)
+            for half in filter(None, (left[: len(left) // 2], left[len(left) // 2 :])):
+                self._send(half)
+
+    def _request(self, texts: list[str]) -> None:
+        """Keep what was paid for, even if one of the requests fails."""
+        paid: dict[str, list[float]] = {}
+        cancel = with_terms(threading.Event(), salvage=paid)
+        try:
+            made = self._provider.embed(
+                texts, dimensions=self._dimensions, purpose=self._purpose, cancel=cancel
+            )
+            paid = dict(zip(texts, made.vectors))
+            self.usage += made.usage
+        finally:
+            if kept := [text for text in texts if paid.get(text)]:
+                self._keep(kept, [paid[text] for text in kept])
+
+    def _keep(self, texts: list[str], vectors: list[list[float]]) -> None:
+        size = self._journal.size() or self._dimensions or len(vectors[0])
+        if any(len(vector) != size for vector in vectors):
             raise ProtocolError(
                 f"{self._provider.name} now sends vectors of another size than those in "
                 f"{self._journal.path}. Delete that file to start over."
             )
-        self._journal.add(texts, made.vectors)
-        self.usage += made.usage
+        self._journal.add(texts, vectors)
         self.made += len(texts)
 
 

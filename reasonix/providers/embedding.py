@@ -22,7 +22,7 @@ from ..errors import APIError, ConfigError, ContextOverflowError, ProtocolError,
 from ..prices import dollars
 from ..results import Embeddings, Usage
 from ..transport.cancel import LinkedEvent
-from ..transport.terms import with_terms
+from ..transport.terms import terms_of, with_terms
 from ..wires import embeddings
 from ..wires.decoder import WRONG_SHAPE
 from . import estimate
@@ -73,6 +73,8 @@ class _Job:
         self._stop = with_terms(LinkedEvent(cancel), relay=None)
         self._waiting = collections.deque(enumerate(self._route.batches(ask.texts)))
         self._vectors: list[list[array[float]]] = [[] for _ in self._waiting]
+        self._salvage = terms_of(cancel).salvage
+        self._finished: list[tuple[list[str], list[array[float]]]] = []
         self._usages: list[Usage] = []
         self._failures: list[BaseException] = []
         self._model = ask.model
@@ -91,8 +93,14 @@ class _Job:
             self._work()
             for helper in helpers:
                 helper.join()
+        except BaseException as interrupt:
+            self._failures.append(interrupt)
+            raise
         finally:
             self._stop.set()
+            if self._failures and self._salvage is not None:
+                for texts, made in list(self._finished):
+                    self._salvage.update(zip(texts, embeddings.as_lists(made)))
         usage = sum(self._usages, Usage())
         if self._failures:
             failure = self._failures[0]
@@ -112,14 +120,18 @@ class _Job:
                 self._vectors[index] = self._embed(texts)
             except BaseException as failure:  # noqa: BLE001  (The caller's thread raises it.)
                 self._failures.append(failure)
-                self._stop.set()
+                # Who salvages goes on past a long text, and would pay again for what we cut off.
+                if self._salvage is None or not isinstance(failure, ContextOverflowError):
+                    self._stop.set()
 
     def _embed(self, texts: list[str]) -> list[array[float]]:
         vectors: list[array[float]] = []
         while len(vectors) < len(texts):
             ask = self._ask._replace(texts=texts[len(vectors) :][: self._most])
             try:
-                vectors += self._read(self._send(ask), ask.texts)
+                made = self._read(self._send(ask), ask.texts)
+                self._finished.append((ask.texts, made))
+                vectors += made
             except APIError as error:
                 if len(ask.texts) > 1 and embeddings.wants_fewer(error):
                     self._most = min(self._most, (len(ask.texts) + 1) // 2)

@@ -50,6 +50,8 @@ class Terms:
     relay: Relay | None = None
     #: A batch's `routing.pacing.Pacer`, from which each provider gets its `pace`.
     pacer: object = None
+    #: An `embed` that fails puts here the vectors that were paid for, by their text.
+    salvage: dict[str, list[float]] | None = None
 
 
 _NONE = Terms()

@@ -145,3 +145,26 @@ def test_a_workbook_and_another_encoding_read_as_in_a_batch(embed):
     assert embed(Path("book.xlsx").read_bytes(), name="in.xlsx").status == 0
     assert written() == [{"id": 7, "text": "привет", **ok("привет")}]
     assert "1 resumed" in embed("привет".encode("cp1251"), "--encoding", "cp1251").err
+
+
+@pytest.mark.parametrize("fault", ["Too many input tokens", "Something else is wrong"])
+def test_what_was_paid_for_beside_a_failure_is_not_asked_for_again(
+    cli, server, tmp_path, monkeypatch, fault
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MY_KEY", "made-up-key")
+    monkeypatch.setattr("reasonix.providers.embedding.AT_ONCE", 4 if "many" in fault else 1)
+    paid, refused = [], {"a long one"}
+
+    def reply(request):
+        text = request.json["inputText"]
+        return refuse(400, fault) if text in refused else paid.append(text) or ""
+
+    server.play(reply)
+    Path("in.txt").write_text("\n".join([*"abcdefghijk", "a long one", "l", "m"]))
+    command = ["embed", "in.txt", "-o", "out.jsonl", "-m", "bedrock/amazon.titan-embed-text-v2:0"]
+    command += ["--base-url", server.url, "--key-env", "MY_KEY"]
+    assert cli(*command).status == 1
+    refused.clear()
+    assert cli(*command).status == 0
+    assert sorted(paid) == sorted(line["text"] for line in written())
