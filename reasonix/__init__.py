@@ -39,6 +39,7 @@ from .errors import (
     ToolError,
     UnknownModelError,
 )
+from .imports import importing as _importing
 from .messages import InvalidToolCall, Message, Tool, ToolCall
 from .prices import Price
 from .providers.provider import Provider
@@ -70,7 +71,9 @@ else:
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module 'reasonix' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+        with _importing:
+            module = importlib.import_module(f".{_LAZY[name]}", __name__)
+        globals()[name] = getattr(module, name)
         return globals()[name]
 
     def __dir__():

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ..imports import importing
+
 if TYPE_CHECKING:
     from .entries import Entry
 
 
 def lookup(vendor: str, model: str) -> Entry | None:
     """Return what the catalog has on a model at its vendor's own service. It loads the table."""
-    from .entries import find
+    with importing:
+        from .entries import find
 
     return find(vendor, model)

@@ -29,13 +29,13 @@ import contextlib
 import contextvars
 import functools
 import math
-import os
 import sys
 import threading
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..errors import ConnectError, ProtocolError, ReasonixError, StreamInterruptedError
+from ..imports import importing
 from .attempt import Attempt
 from .handoff import Handoff
 from .retry import cancelled, out_of_time
@@ -49,19 +49,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Held while requests is imported. A child forked in the middle of that could never import it.
-_importing = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_importing.acquire,
-        after_in_parent=_importing.release,
-        after_in_child=_importing.release,
-    )
-
 
 @functools.cache
 def _reader_class() -> type[Reader[Any]]:
-    with _importing:
+    with importing:
         from .reader import Reader
     return Reader
 

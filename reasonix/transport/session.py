@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import encodings.idna  # noqa: F401  (The first lookup would import it, outside the lock.)
 import errno
 import functools
 import http.client
@@ -16,6 +17,7 @@ import requests
 import urllib3
 
 from ..errors import ConfigError, ConnectError, ReasonixError
+from ..imports import importing
 from .address import is_loopback, shown
 from .sessions import Sessions
 
@@ -44,7 +46,8 @@ def pick(sessions: Sessions, url: str) -> tuple[requests.Session, bool]:
 
 def _new_session(url: str) -> requests.Session:
     """Return a session of our own, with the environment's settings for `url` read once."""
-    from .connection import Adapter  # Not sooner: it must extend urllib3's real classes.
+    with importing:  # Not sooner: it must extend urllib3's real classes.
+        from .connection import Adapter
 
     session = requests.Session()
     settings = session.merge_environment_settings(url, _no_proxy(url), None, None, None)

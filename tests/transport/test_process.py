@@ -103,3 +103,20 @@ def test_vcrpy_sees_the_calls_inside_a_cassette_and_no_others(server, tmp_path, 
     pytest.importorskip("vcr")
     server.play("1", "2", "3", "never")
     assert run(CASSETTE + steps, server, tmp_path / "cassette.yaml") == texts
+
+
+IMPORTS = """
+from reasonix.imports import importing
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if not (importing._is_owned() or name in sys.builtin_module_names):
+            print(name)
+sys.meta_path.insert(0, Finder())
+model.catalog = "openai"
+reasonix.Agent(model).run("hi")
+"""
+
+
+def test_a_first_request_imports_nothing_that_a_fork_could_interrupt(server):
+    server.play("hi")
+    assert run(IMPORTS, server) == []
