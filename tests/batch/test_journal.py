@@ -238,3 +238,17 @@ def test_a_tool_in_the_given_history_does_not_excuse_an_empty_answer():
     history.append(Message.tool_result(earlier, "seen"))
     (outcome,) = run_many(Agent(ScriptedProvider("")), [history])
     assert isinstance(outcome.error, reasonix.OutputError)
+
+
+@pytest.mark.parametrize("table, column", [("rows", "result"), ("replies", "reply")])
+@pytest.mark.parametrize("damage", ["{", "5"])
+def test_a_damaged_row_is_asked_again(tmp_path, service, table, column, damage):
+    def run():
+        options = {"journal": tmp_path / "journal", "vendor_batch": table == "replies"}
+        (outcome,) = run_many(Agent(service.connect()), ["a"], **options)
+        return outcome.result.text, outcome.resumed
+
+    run()
+    with contextlib.closing(sqlite3.connect(tmp_path / "journal")) as db, db:
+        db.execute(f"UPDATE {table} SET {column} = ?", [damage])
+    assert [run(), run()] == [("A", False), ("A", True)]

@@ -87,6 +87,7 @@ def test_only_placeholders_are_filled_and_only_once(prompts):
         ("a\ncafé crème\n".encode() + b"\xe9", "in.csv", "{a}", "Save it as UTF-8"),
         ("a,a\n1,2\n", "in.csv", "{a}", "more than one"),
         ("a,b\n", "in.csv", "{a}", "no rows"),
+        (b"\xd0\xcf\x11\xe0", "in.xls", "{a}", "an old .xls"),
         (b"PK\x03\x04", "in.xlsx", "{a}", "Save it as CSV"),
         (b"a\n\x81\n", "in.csv", "{a}", "Save it as UTF-8"),
     ],
@@ -153,3 +154,9 @@ def test_any_bytes_give_rows_or_our_error(tmp_path_factory, saved):
     with contextlib.suppress(ConfigError):
         table = Table(str(path), {"a": "a"})
         assert len(list(table)) == table.size > 0
+
+
+def test_an_input_that_is_no_file_is_named(tmp_path):
+    for path, said in (tmp_path, "not a regular file"), (tmp_path / "gone.csv", "cannot read"):
+        with pytest.raises(ConfigError, match=said):
+            Table(str(path), {"a": "a"})
