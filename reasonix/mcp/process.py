@@ -25,7 +25,7 @@ _running: set[Process] = set()
 
 
 class Process:
-    def __init__(self, command: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str | None) -> None:
         variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
         variables.update(env)
         program = shutil.which(command[0], path=variables.get("PATH")) or command[0]
@@ -39,6 +39,7 @@ class Process:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 env=variables,
+                cwd=cwd if cwd and os.path.isdir(cwd) else None,
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:

@@ -73,7 +73,7 @@ class Server:
                 raise ConfigError("headers are for a URL. A command takes env.")
             self._name = f"the MCP server {os.path.basename(where[0])}"
             redact = Redactor(value for value in env.values() if len(value) >= 8)
-            opener = functools.partial(StdioChannel, self._name, where, env, redact)
+            opener = functools.partial(StdioChannel, self._name, where, env, _cwd(), redact)
         self._timeout = timeout
         self._new_session = functools.partial(Session, self._name, opener, redact, elicit)
         # By process. A child leaves its parent's entry alone: a dead thread may hold its lock.
@@ -157,6 +157,14 @@ def _words(command: object) -> list[str]:
             "an MCP server is an http(s) URL or a list of words, such as ['uvx', 'mcp-server-git']"
         )
     return [os.fspath(word) for word in words]
+
+
+def _cwd() -> str | None:
+    """A later start must mean the same by a relative path, such as ``--repository .``."""
+    try:
+        return os.getcwd()
+    except OSError:  # It was deleted.
+        return None
 
 
 def _strings(given: Mapping[str, str] | None, what: str) -> dict[str, str]:

@@ -37,6 +37,7 @@ class StdioChannel:
         name: str,
         command: Sequence[str],
         env: Mapping[str, str],
+        cwd: str | None,
         redact: Callable[[str], str],
         respond: rpc.Respond,
     ) -> None:
@@ -49,7 +50,7 @@ class StdioChannel:
         self._unasked = self._rubbish = 0
         self._stderr, self._last_rubbish = b"", ""
         self._stderr_ended = threading.Event()
-        self._process = Process(command, env)
+        self._process = Process(command, env, cwd)
         self._process.close_input = functools.partial(self._outbox.put, None)
         try:
             for work in (self._write, self._read_errors, self._read):

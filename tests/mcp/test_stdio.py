@@ -12,7 +12,7 @@ import reasonix.mcp
 from reasonix.mcp import process, rpc, stdio
 
 from ..observe import PATIENCE, eventually
-from .conftest import use
+from .conftest import Stdio, use
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and fork")
 
@@ -122,3 +122,15 @@ def test_a_fork_gets_its_own_server_and_none_outlives_its_exit(start, patch):
     pids = subprocess.check_output(command, text=True, timeout=3 * PATIENCE).split()
     assert pids[0] == pids[2] == pids[3] != pids[1]
     eventually(lambda: not any(map(is_alive, pids)))
+
+
+def test_it_is_started_again_where_it_was_first_started(tmp_path, monkeypatch):
+    for name in "first", "later":
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "first")
+    with reasonix.mcp.connect(Stdio("new", "log").where) as server:
+        monkeypatch.chdir(tmp_path / "later")
+        for child in list(process._running):
+            child.end()
+        assert use(server, "add", {"a": 1, "b": 1}).text == "2"
+    assert not list((tmp_path / "later").iterdir())
