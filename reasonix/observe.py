@@ -45,7 +45,10 @@ def call(kind: str, work: Callable[[], T], **facts: Any) -> T:
 
 
 def event(name: str, **facts: Any) -> None:
-    """Note a "retry", "restart" or the like. Facts are numbers, our own words, or an `error`."""
+    """Note a "retry", "restart" or the like. Facts are numbers, our own words, or an `error`.
+
+    A turn that is "dropped" has its `usage`, which no chunk or error will bring.
+    """
     if listener is not None:
         listener.event(name, facts)
 

@@ -57,6 +57,8 @@ def at_end(outcome: object, error: BaseException | None) -> Attributes:
     if error is not None:
         found["error.type"] = type(error).__name__
         found |= _of_usage(error.usage if isinstance(error, ReasonixError) else None)
+    elif isinstance(outcome, Usage):
+        found |= _of_usage(outcome)
     elif isinstance(outcome, Done):
         reply = outcome.reply
         found |= {"gen_ai.response.model": reply.model, "gen_ai.response.id": reply.request_id}
@@ -79,7 +81,8 @@ def at_end(outcome: object, error: BaseException | None) -> Attributes:
 
 
 def of_event(facts: Mapping[str, Any]) -> Attributes:
-    found = {f"reasonix.{name}": fact for name, fact in facts.items() if name != "error"}
+    plain = (name for name in facts if name not in ("error", "usage"))
+    found = {f"reasonix.{name}": facts[name] for name in plain}
     if (error := facts.get("error")) is not None:
         found["error.type"] = type(error).__name__
         found["http.response.status_code"] = getattr(error, "status", None)

@@ -17,6 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from ..chunks import Done, Finished
 from ..errors import ApprovalPending, ReasonixError
+from ..results import Usage
 from ..version import __version__
 from . import attributes
 from .meters import Meters
@@ -26,6 +27,7 @@ T = TypeVar("T")
 _CLIENT_KINDS = ("chat", "embeddings")
 # Not the global propagator: baggage is the application's own, and may be private.
 _PROPAGATOR = TraceContextTextMapPropagator()
+_OPERATION = context.create_key("reasonix.operation")
 
 
 class Spans:
@@ -51,6 +53,9 @@ class Spans:
         return result
 
     def event(self, name: str, facts: Mapping[str, Any]) -> None:
+        operation = context.get_value(_OPERATION)
+        if "usage" in facts and isinstance(operation, _Operation):
+            operation.note_usage(facts["usage"])
         trace.get_current_span().add_event(f"reasonix.{name}", attributes.of_event(facts))
 
     def headers(self) -> dict[str, str]:
@@ -114,10 +119,12 @@ class _Operation:
         self._start = time.monotonic()
         self._first_chunk: float | None = None
         self._ended = False
+        self._dropped: Usage | None = None
         name, self._known = attributes.at_start(kind, facts)
         side = trace.SpanKind.CLIENT if kind in _CLIENT_KINDS else trace.SpanKind.INTERNAL
         self._span = tracer.start_span(name, parent, side, self._known)
-        self._context = trace.set_span_in_context(self._span, parent)
+        inside = trace.set_span_in_context(self._span, parent)
+        self._context = context.set_value(_OPERATION, self, inside)
 
     def run(self, work: Callable[[], T]) -> T:
         token = context.attach(self._context)
@@ -130,11 +137,15 @@ class _Operation:
         if self._first_chunk is None:
             self._first_chunk = time.monotonic() - self._start
 
+    def note_usage(self, usage: Usage) -> None:
+        if self._kind == "chat":
+            self._dropped = usage
+
     def end(self, outcome: object, error: BaseException | None) -> None:
         if self._ended:
             return
         self._ended = True
-        found = attributes.at_end(outcome, error)
+        found = attributes.at_end(outcome or self._dropped, error)
         if isinstance(error, ApprovalPending):  # A pause is no failure.
             found["reasonix.paused"] = bool(found.pop("error.type"))
         if "error.type" in found:  # With no description: an error's message may quote the prompt.

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .. import observe
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta
 from ..errors import APIError, ConfigError, ReasonixError, StreamInterruptedError, Unfinished
 from ..messages import Message
@@ -70,8 +71,10 @@ def guarded(
         usage, shown.opened = error.usage, False
         raise
     except GeneratorExit:
-        if account is not None and os.getpid() == pid:
+        watched = observe.listener is not None and not provider._routes
+        if (account is not None or watched) and os.getpid() == pid:
             usage = shown.cost(_tell(source, cancelled(provider.name), None).usage)
+            observe.event("dropped", usage=usage)
         raise
     finally:
         if hasattr(source, "close"):

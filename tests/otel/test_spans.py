@@ -181,3 +181,13 @@ def test_without_the_package_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "reasonix.otel.spans", None)
     with pytest.raises(reasonix.ConfigError, match="opentelemetry-api"):
         reasonix.otel.instrument()
+
+
+def test_a_dropped_turn_has_its_estimate(watched, server):
+    server.play(["half", hang()])
+    stream = server.connect(price=reasonix.Price(1, 1)).stream("hi")
+    next(stream)
+    stream.close()
+    (span,) = watched.spans()
+    assert span.attributes["reasonix.usage.estimated"] and span.attributes["reasonix.usage.cost"]
+    assert [point.sum for point in watched.points()["gen_ai.client.token.usage"]] == [5, 1]
