@@ -15,13 +15,19 @@ def parse(text: str | bytes, max_depth: int = MAX_DEPTH) -> Any:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise ValueError(f"nested more than {max_depth} levels deep") from None
+    if is_within(value, max_depth):
+        return value
+    raise ValueError(f"nested more than {max_depth} levels deep")
+
+
+def is_within(value: Any, max_depth: int) -> bool:
     level = [value]
     for _ in range(max_depth + 1):
         nests = [item for item in level if isinstance(item, (dict, list))]
         if not nests:
-            return value
+            return True
         level = [x for nest in nests for x in (nest.values() if isinstance(nest, dict) else nest)]
-    raise ValueError(f"nested more than {max_depth} levels deep")
+    return False
 
 
 def parse_object(text: str | bytes) -> dict[str, Any] | None:

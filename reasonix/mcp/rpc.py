@@ -17,6 +17,7 @@ MAX_MESSAGE = 32 * 2**20
 #: What a server may send between two answers, besides them.
 MAX_UNASKED = 100_000
 
+PARSE_ERROR = -32700
 METHOD_NOT_FOUND = -32601
 
 #: Given a request that the server made, it returns our response.
@@ -62,10 +63,11 @@ def encode(message: Json) -> bytes:
 def decode(text: str) -> list[Json]:
     """Return the messages in `text`: none if it is not JSON-RPC, several if it is a batch."""
     try:
-        value = jsontext.parse(text)
-    except ValueError:
+        value = json.loads(text, parse_constant=lambda name: None)  # Python's servers send NaN.
+    except (ValueError, RecursionError):
         return []
-    return [each for each in (value if isinstance(value, list) else [value]) if _is_message(each)]
+    found = value if isinstance(value, list) else [value]
+    return [_bounded(each) for each in found if _is_message(each)]
 
 
 def is_request(message: Json) -> bool:
@@ -88,6 +90,16 @@ def refused(
     made = Refused(f"{name} answered with the error {code}: {said}", code=code, status=status)
     made.data = error.get("data")
     return made
+
+
+def _bounded(message: Json) -> Json:
+    """Return an error in place of a message that is too deep, so that nobody waits for it."""
+    if jsontext.is_within(message, jsontext.MAX_DEPTH):
+        return message
+    if "method" in message:
+        return {"method": message["method"], "id": message.get("id")}
+    said = f"its answer is nested more than {jsontext.MAX_DEPTH} levels deep"
+    return {"id": message["id"], "error": {"code": PARSE_ERROR, "message": said}}
 
 
 def _is_message(value: object) -> bool:

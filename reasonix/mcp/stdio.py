@@ -145,13 +145,20 @@ class StdioChannel:
             self._unasked += 1
             if rpc.is_request(message):
                 self._answer(message)
-            elif "method" not in message and (inbox := self._waiting.get(message["id"])):
+            elif "method" not in message and (inbox := self._inbox_for(message)):
                 self._unasked = self._rubbish = 0
                 inbox.put(message)
         if self._rubbish > MAX_RUBBISH:
             raise NotAnAnswer(f"it printed over {MAX_RUBBISH} lines that are no messages")
         if self._unasked > rpc.MAX_UNASKED:
             raise NotAnAnswer(f"it sent over {rpc.MAX_UNASKED} messages and no answer")
+
+    def _inbox_for(self, response: Json) -> queue.SimpleQueue[Json] | None:
+        """A server that cannot read a request has no id to answer. A lone request is that one."""
+        waiting = self._waiting.copy()
+        if response["id"] is None and len(waiting) == 1:
+            return waiting.popitem()[1]
+        return waiting.get(response["id"])
 
     def _answer(self, request: Json) -> None:
         self._outbox.put(rpc.encode(self._respond(request)) + b"\n")

@@ -92,10 +92,13 @@ def main(era, log):
             send({"id": message["id"], "result": text(child.pid)})
         while name in ("rubbish", "flood"):
             send("not json" if name == "rubbish" else {"method": "notifications/message"})
+        if name == "echo" and "line" in message["params"]["arguments"]:
+            return send(message["params"]["arguments"]["line"].replace("ID", str(message["id"])))
         if name == "huge":
             send("x" * 200_000)
         if response := answer(era, message, ask):
             send({"jsonrpc": "2.0", "id": message["id"], **response})
+        return None
 
     if era == "stubborn":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -134,3 +134,15 @@ def test_it_is_started_again_where_it_was_first_started(tmp_path, monkeypatch):
             child.end()
         assert use(server, "add", {"a": 1, "b": 1}).text == "2"
     assert not list((tmp_path / "later").iterdir())
+
+
+@pytest.mark.parametrize(
+    "line, told",
+    [
+        ('{"id": ID, "result": {"structuredContent": {"a": NaN}}}', '{"a":null}'),
+        ('{"id": ID, "result": {"a": ' + "[" * 99 + "]" * 99 + "}}", "levels deep"),
+        ('{"id": null, "error": {"code": -32700, "message": "unreadable"}}', "unreadable"),
+    ],
+)
+def test_an_odd_answer_is_not_waited_out(start, line, told):
+    assert told in use(start("stdio", "new").connect(timeout=999), "echo", {"line": line}).text
