@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ..agent import Context
+from ..agent.tools.protocol import AgentTool
 from ..checks import suggest
 from ..errors import (
     APIError,
@@ -64,13 +65,14 @@ class ServerTool:
 
 def offered(
     listed: list[Any], only: Iterable[str] | None, prefix: str, send: Send, whose: str, server: str
-) -> list[ServerTool]:
+) -> list[AgentTool]:
     found: dict[str, Json] = {}
     for entry in listed:
         if isinstance(entry, dict) and entry.get("name") and isinstance(entry["name"], str):
             found.setdefault(entry["name"], entry)
     wanted = list(found) if only is None else [only] if isinstance(only, str) else list(only)
-    names, tools = _names(list(found), prefix), []
+    names = _names(list(found), prefix)
+    tools: list[AgentTool] = []
     for name in dict.fromkeys(wanted):
         if name not in found:
             raise ConfigError(f"{server} has no tool {name!r}. {suggest(str(name), found)}")

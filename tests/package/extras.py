@@ -5,6 +5,7 @@ A cloud's provider is only made, since its first call would search for credentia
 
 import importlib
 import os
+import socket
 import subprocess
 import sys
 
@@ -35,7 +36,10 @@ def xlsx():
 def redis():
     from reasonix.broker import Broker
 
-    Broker({"m": ScriptedProvider()}, store="redis://127.0.0.1:9").close()
+    with socket.socket() as unused:  # A broker may start before its store.
+        unused.bind(("127.0.0.1", 0))
+        store = f"redis://127.0.0.1:{unused.getsockname()[1]}"
+        Broker({"m": ScriptedProvider()}, store=store).close()
 
 
 def aws():
