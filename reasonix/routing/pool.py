@@ -29,7 +29,7 @@ class Pool(Provider):
     It moves on at once from a member that is unreachable, overloaded, limited, out of quota,
     refuses its key or is cut before its first chunk. That member then rests for ``cooldown``
     seconds, or its ``Retry-After``. With ``hedge`` seconds and no first chunk yet, one more member
-    starts, and the first to speak wins. `stream` returns at the first chunk, and from then on the
+    starts, and the first to speak wins. ``stream`` returns at the first chunk, and from then on the
     pool never switches. The default ``name`` is the first member's.
     """
 
