@@ -57,14 +57,18 @@ def write(request: Request, replayer: Replayer) -> Summary:
         room = int(whole * share) >> halvings
         is_whole = room == whole
         shown = request.messages if is_whole else (*system, _excerpts(entries, room))
+        tokens = sum(map(estimate.message_tokens, shown))
+        words = min(max(LEAST_WORDS, tokens // 10), MOST_WORDS)
         try:
-            reply = _ask(request, shown, replayer)
+            reply = _ask(request, shown, words, replayer)
         except ContextOverflowError:
             if halvings == MAX_HALVINGS or room < LEAST_EXCERPT:
                 raise
             continue
         if _is_usable(reply):
             return Summary(reply.message, is_whole)
+        if beginning := _beginning_of_endless(reply, words):
+            return Summary(Message("assistant", beginning), is_whole)
         cut_off += 1  # Most likely the window filled up while it wrote.
         if reply.finish_reason != "length" or cut_off == MAX_CUT_OFF:
             break
@@ -79,9 +83,7 @@ def _share_that_fits(request: Request, window: int | None) -> float:
     return 1.0 if window is None or tokens < 2 * window else 0.6 * window / tokens
 
 
-def _ask(template: Request, messages: Sequence[Message], replayer: Replayer) -> Reply:
-    tokens = sum(map(estimate.message_tokens, messages))
-    words = min(max(LEAST_WORDS, tokens // 10), MOST_WORDS)
+def _ask(template: Request, messages: Sequence[Message], words: int, replayer: Replayer) -> Reply:
     last = summary_request(_INSTRUCTIONS.format(words=words))
     if template.schema is not None:  # A wire may have made it a part of the system text.
         last = attrs.evolve(last, state={**(last.state or {}), "schema": template.schema})
@@ -119,6 +121,14 @@ def _is_usable(reply: Reply) -> bool:
     if is_signed_summary(reply.message):
         return True
     return bool(reply.text.strip()) and not is_paused(reply.message)
+
+
+def _beginning_of_endless(reply: Reply, words: int) -> str | None:
+    """A small model may write until its window is full. It had its words, and would do so again."""
+    pieces = reply.text.split(maxsplit=2 * words)
+    if reply.finish_reason != "length" or len(pieces) <= 2 * words:
+        return None
+    return f"{reply.text.removesuffix(pieces[-1])}[The rest of the summary is left out.]"
 
 
 def _entry(message: Message) -> str:

@@ -140,6 +140,13 @@ def test_a_failed_summary_loses_nothing(summary, error):
     assert (type(seen.error), seen.error.messages, seen.chunks) == (error, CHAT, [])
 
 
+def test_of_a_summary_without_end_twice_the_words_asked_for_are_kept():
+    provider = ScriptedProvider(["gist " * 900, finish("length")], "Ann.")
+    summary = Agent(provider, compact=500).run(CHAT).messages[1].text
+    assert "at most 101 words" in provider.requests[0].messages[-1].text
+    assert summary.count("gist") == 202 and summary.endswith("left out.]")
+
+
 def test_after_an_early_summary_has_failed_the_run_goes_on_and_pays_for_no_other(caplog):
     provider = ScriptedProvider(refuse(500), call("page"), "Ann.")
     result = Agent(provider, tools=[page], compact=500).run(CHAT)

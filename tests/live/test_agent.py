@@ -19,7 +19,7 @@ FRUITS = ("apples", "pears", "plums", "figs", "limes", "melons", "grapes", "peac
 def test_a_chat_of_40_turns_goes_on_past_the_context_limit():
     model, said, history, compactions = connect(), [], (), 0
     # The server's own refusal must start it, not a limit of ours.
-    agent = Agent(model, system="Be brief.", compact=10**6, temperature=0, max_tokens=8)
+    agent = Agent(model, system="Be brief.", compact=10**6, max_tokens=8, extra={"seed": 1})
     for day in range(1, 41):
         sales = ", ".join(f"{day + n} {fruit}" for n, fruit in enumerate(FRUITS))
         said.append(Message("user", f"On day {day} the shop sold {sales}. Was that a good day?"))
