@@ -130,6 +130,20 @@ def test_claude_gets_no_type_beside_any_of(sent):
     assert "output_config" not in sent(SONNET, schema=closed(f={**COUNT, "anyOf": [COUNT]}))
 
 
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"allOf": [{"type": "object", "properties": {name: COUNT}} for name in "ab"]},
+        {**COUNT, "patternProperties": {"^x_": {"type": "string"}}},
+        {"type": "object", "properties": COUNT["properties"], "required": ["units", "other"]},
+        closed(a={"oneOf": [COUNT]}, b={"$ref": "#/properties/f/properties/a/oneOf/0"}),
+    ],
+)
+def test_a_schema_that_closing_would_break_is_an_instruction_for_claude(sent, field):
+    body = sent(SONNET, schema=closed(f=field))
+    assert "output_config" not in body and "JSON Schema" in body["system"][0]["text"]
+
+
 def many(count, field, **changes):
     return closed(**{f"f{n}": field for n in range(count)}) | changes
 

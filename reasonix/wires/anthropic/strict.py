@@ -62,10 +62,26 @@ def without_top_union(schema: Json) -> Json:
 def _compiles(node: Any) -> bool:
     if not schemas.is_typed(node):
         return False
+    if not _survives_closing(node):
+        return False
     if "anyOf" in node or "oneOf" in node:  # Its type can go, if the branches say the rest.
         return not node.keys() & {"properties", "items", "enum"}
     plain = all(type(value) in _TYPES for value in node.get("enum", ()))
     return plain and not schemas.is_map(node)
+
+
+def _survives_closing(node: Json) -> bool:
+    """Tell whether a valid answer is left once objects are closed and oneOf is gone."""
+    if "patternProperties" in node or "/oneOf/" in node.get("$ref", ""):
+        return False
+    parts = node.get("allOf", ())
+    # Each closed part would forbid the fields of the others.
+    if len(parts) + ("properties" in node) > 1 and any(
+        isinstance(part, dict) and part.keys() & {"properties", "$ref"} for part in parts
+    ):
+        return False
+    required = node.get("required", ()) if schemas.is_object(node) else ()
+    return set(required) <= set(node.get("properties", ()))
 
 
 def _reduced(node: Json) -> Json:
