@@ -57,6 +57,8 @@ QUOTA = "quota"
             error("Provider error", metadata={"raw": "context window exceeded"}),
             ContextOverflowError,
         ),
+        (422, error("`inputs` tokens + `max_new_tokens` must be <= 4097"), ContextOverflowError),
+        (422, error("`inputs` must have less than 4096 tokens. Given: 5000"), ContextOverflowError),
         (400, error("max_tokens is too large"), APIError),
         (403, error("Your input was flagged by moderation"), APIError),
         (422, {"object": "error", "message": {"detail": [{"loc": "body"}]}}, APIError),
