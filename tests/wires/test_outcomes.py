@@ -50,6 +50,7 @@ CALLING = {"delta": {"tool_calls": [{"index": 0, **STOCK}]}}
         [WHOLE | {"delta": {}}, *PIECES, CALLING, END],
         [*PIECES, CALLING, WHOLE | END | {"delta": {}}],
         [*PIECES, WHOLE | END],
+        [WHOLE, END | {"message": {"role": "assistant", "content": ""}}],
         [{"delta": {"reasoning_content": "hm"}}, END, WHOLE],
         [{"message": {"content": "4"}, "delta": {}}, WHOLE | END | {"delta": {}}],
     ],

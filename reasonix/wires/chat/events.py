@@ -23,6 +23,7 @@ _REASONS = {
 }
 _FAILURES = {"error", "network_error", "insufficient_system_resource", "abort"}
 _FAILURES |= {"malformed_function_call"}
+_LASTING = ("content", "tool_calls", "refusal", "reasoning_content", "reasoning", "annotations")
 
 
 class ChatEvents(Events):
@@ -67,7 +68,7 @@ class ChatEvents(Events):
                 continue
             delta = choice.get("delta")
             if "message" in choice:
-                self._message = choice["message"] or self._message
+                self._note_whole(choice["message"] or {})
             if choice.get("logprobs"):
                 self._read_logprobs(choice["logprobs"], delta or {})
             if (
@@ -94,6 +95,12 @@ class ChatEvents(Events):
         has_code = "message" in event and str(event.get("code", 0)) not in ("0", "200", "None")
         if is_error or (has_code and not event.get("choices")):
             raise Failure(event)
+
+    def _note_whole(self, message: Json) -> None:
+        """A later message replaces an earlier one, but an empty one takes nothing back."""
+        known = self._message or {}
+        kept = {name: known[name] for name in _LASTING if known.get(name) and not message.get(name)}
+        self._message = {**message, **kept} if message else self._message
 
     def _read_whole(self) -> None:
         """Take from a choice's whole message what no delta has brought."""
