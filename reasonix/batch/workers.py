@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from ..errors import NO_QUOTA, APIError, AuthError, ConfigError, CostLimitError
+from ..errors import NO_QUOTA, APIError, AuthError, ConfigError, ConnectError, CostLimitError
 from ..messages import Message, parts_of
 from ..request import Request
 from ..results import Outcome, Result
@@ -115,6 +115,8 @@ class Workers:
             done = self._done.get(timeout=TICK * 4)
         except queue.Empty:  # A worker inside prepare or a tool cannot report a cancel.
             plan.check_cancel()
+            if sys.is_finalizing():  # The workers will never run again.
+                raise ConnectError("the interpreter is shutting down") from None
             plan.listener.waiting()
             return
         plan.check_cancel()
@@ -138,7 +140,12 @@ class Workers:
         thread = threading.Thread(
             target=run, args=(self._work,), name="reasonix-batch", daemon=True
         )
-        thread.start()
+        try:
+            if sys.is_finalizing():  # Before Python 3.12, start() would wait for ever.
+                raise RuntimeError("the interpreter is shutting down")
+            thread.start()
+        except RuntimeError as error:
+            raise ConnectError(f"cannot start the batch's workers: {error}") from error
         self._threads.append(thread)
 
     def _shut_down(self) -> None:

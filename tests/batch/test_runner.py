@@ -205,3 +205,26 @@ def test_a_403_for_one_row_is_that_rows_but_a_run_of_them_is_a_bad_key():
 def test_a_mistake_is_refused_by_the_call(options):
     with pytest.raises(reasonix.ConfigError):
         run_many(**{"agent": Agent(ScriptedProvider()), "items": [], **options})
+
+
+AT_EXIT = """
+import os, sys, reasonix
+from reasonix.testing import ScriptedProvider, hang
+class Late:
+    def __del__(self, write=os.write):
+        for rows in self.batches:
+            try:
+                list(rows)
+            except Exception as error:
+                write(1, type(error).__name__.encode() + b" ")
+agent, late = reasonix.Agent(ScriptedProvider("ok", hang())), Late()
+late.batches = [reasonix.run_many(agent, ["a", "b"], workers=1) for _ in range(2)]
+next(late.batches[0])
+sys.late = late
+del late
+"""
+
+
+def test_a_batch_that_a_finalizer_reads_or_starts_at_exit_raises_at_once():
+    done = subprocess.run([sys.executable, "-c", AT_EXIT], capture_output=True, timeout=100)
+    assert done.stdout.split() == [b"ConnectError"] * 2

@@ -119,7 +119,7 @@ def test_a_prompt_file_a_short_schema_and_an_encoding(batch, service):
 def test_a_workbook_keeps_its_types_and_a_models_text_is_no_formula(batch, service):
     openpyxl = pytest.importorskip("openpyxl")
     book, day = openpyxl.Workbook(), datetime.datetime(2026, 3, 1)
-    for row in ["May"], [], ["n", "day", "share", "ok"], [3.0, day, 0.5, True], [4, None, 1, False]:
+    for row in ["May"], [], ["n", "day", "share", 2026], [3.0, day, 0.5, True], [4, None, 1, False]:
         book.active.append(row)
     book.active["C4"].number_format = "0%"
     book.create_sheet("Notes")
@@ -127,11 +127,12 @@ def test_a_workbook_keeps_its_types_and_a_models_text_is_no_formula(batch, servi
     answers = {"say": "=1+1\x07", "stars": 5, "tags": ["a"]}, {"say": "x" * 40_000, "stars": 10**16}
     service.play(*(json.dumps({"tags": [], **answer}) for answer in answers))
     args = "--schema", "say, stars: int, tags: list", "--workers", "1"
-    given = {"source": "in.xlsx", "prompt": ("--prompt", "{n} {day} {share} {ok}")}
+    given = {"source": "in.xlsx", "prompt": ("--prompt", "{n} {day} {share} {2026}")}
     ran = batch(*args, out="out.xlsx", **given)
     assert "reading the sheet Sheet" in ran.err and "1 ok, 1 truncated" in ran.err
     assert prompt_of(service.requests[0]) == "3 2026-03-01 50% TRUE"
-    _, first, second = openpyxl.load_workbook("out.xlsx").active
+    header, first, second = openpyxl.load_workbook("out.xlsx").active
+    assert [c.value for c in header[2:5]] == ["share", 2026, "say"]
     assert [c.value for c in first] == [3, day, 0.5, True, "=1+1", 5, '["a"]', "ok", None]
     assert (first[2].number_format, first[4].data_type) == ("0%", "s")
     assert second[5].value == str(10**16) and "32,767" in second[8].value
@@ -186,6 +187,7 @@ def test_a_rerun_of_rows_that_are_bad_in_themselves_writes_its_output(batch, ser
     [
         (ConnectError(), True, True, 10),
         (APIError(status=429), True, True, 10),
+        (APIError("Request too large for m on tokens per min", status=429), True, True, None),
         (APIError(status=500), False, True, 10),
         (DeadlineError(), False, True, 10),
         (DeadlineError(), True, False, None),

@@ -61,8 +61,9 @@ def _number(value: float, format: str) -> str:
     sections = _sections(format)
     if not abs(value) < 1e100:
         return plain
-    has_own_sign = value < 0 and len(sections) > 1
-    tokens = sections[1 if has_own_sign else 0]
+    tokens = sections[1 if value < 0 and len(sections) > 1 else 0]
+    # A colour alone marks a negative number in 0;[Red]0, and a prompt has no colours.
+    has_own_sign = value < 0 and len(sections) > 1 and _marks(tokens) != _marks(sections[0])
     places = [index for index, token in enumerate(tokens) if token[0] in "#0?"]
     is_fraction = "/" in tokens and "?" in format
     has_condition = any(token.startswith(("[<", "[>", "[=")) for token in sections[0])
@@ -88,6 +89,11 @@ def _sections(format: str) -> list[list[str]]:
         else:
             sections[-1].append(token)
     return sections
+
+
+def _marks(tokens: list[str]) -> str:
+    """Return what a section of a format shows beside the digits."""
+    return "".join(_literal(token) for token in tokens if token[0] not in "#0?").strip()
 
 
 def _digits(number: decimal.Decimal, pattern: str) -> str:

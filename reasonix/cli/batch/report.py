@@ -76,7 +76,8 @@ class Report:
     def save(self) -> None:
         kept = self._table.kept
         body = ([*map(row.get, kept), *added] for row, added in self._rows)
-        lines: Iterable[list[Any]] = itertools.chain([self._names], body)
+        header = [self._table.typed_names.get(i, name) for i, name in zip(kept, self._names)]
+        lines: Iterable[list[Any]] = itertools.chain([header + self._names[len(kept) :]], body)
         with textfile.replacing(self._path) as file:
             if self._format == "json":
                 self._save_json(file)

@@ -49,6 +49,8 @@ class Streak:
 
     def _weigh(self, error: Exception, failed_before: bool) -> int:
         status = (error.status or 500) if isinstance(error, APIError) else 0
+        if status == 429 and "request too large" in str(error).lower():
+            status = 400  # OpenAI's words for one row that is over the tokens of a whole minute.
         if isinstance(error, (ConnectError, UnknownModelError)) or status in _NEVER_THE_ROWS:
             return _CERTAIN
         if failed_before or isinstance(error, ContextOverflowError) or status == 413:

@@ -60,6 +60,8 @@ class Table:
             self._rows.append(row)
             used.update(index for index, value in row.items() if value != "")
         self.size, self.columns = len(self._rows), source.columns
+        #: The names of columns that a workbook has as numbers or dates.
+        self.typed_names = source.typed_names if isinstance(source, Workbook) else {}
         if not self.size:
             raise ConfigError(f"{path} has no rows")
         #: The columns to keep: spreadsheets add nameless, empty ones.

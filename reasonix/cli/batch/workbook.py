@@ -51,11 +51,15 @@ class Workbook:
         self.skipped = header.position
         #: A cell to the right of the header adds a nameless one, as it is read.
         self.columns = [cell.strip() for cell in header.cells]
+        #: The header's numbers and dates, by column, once it is read.
+        self.typed_names: dict[int, Cell] = {}
 
     def rows(self) -> Iterator[dict[int, Any]]:
         with self._open(values=True) as book:
             grid = self._grid(book[self.sheet], check=True)
-            for values in itertools.islice(grid, self.skipped + 1, None):
+            names = enumerate(next(itertools.islice(grid, self.skipped, None), []))
+            self.typed_names = {index: name for index, name in names if isinstance(name, Cell)}
+            for values in grid:
                 if any(isinstance(value, Cell) or value.strip() for value in values):
                     self.columns += [""] * (len(values) - len(self.columns))
                     yield dict(enumerate(values + [""] * (len(self.columns) - len(values))))
