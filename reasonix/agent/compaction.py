@@ -22,6 +22,8 @@ from . import history, summary
 
 #: With ``compact=True``, the share of the context window that a request may fill.
 SHARE_OF_WINDOW = 0.8
+#: A run compacts early once more only if that frees this share of the request.
+LEAST_GAIN = 0.1
 
 _LABEL = "This is a summary of the conversation so far:"
 _FAILURES = (APIError, ConnectError, ProtocolError, StreamInterruptedError)
@@ -35,6 +37,7 @@ class Compactor:
         self._replayer = replayer
         self._cancel = cancel
         self._tried = False
+        self._has_compacted = False
         self._early = True  # Until a summary has failed: it would be paid for in every turn.
         self._counted = 0, 0  # The server's count of tokens, and how many messages that covers.
 
@@ -50,6 +53,10 @@ class Compactor:
         limit = self._limit(request) if self._early else None
         if limit is None or self._size(request) < limit:
             return None
+        # If what stays is itself over the limit, each turn would pay for a summary in vain.
+        gain = sum(estimate.message_tokens(m) for m in _old(messages) if not _is_summary(m))
+        if self._has_compacted and gain < LEAST_GAIN * self._size(request):
+            return None
         try:
             return self.shorter(request, messages)
         except _FAILURES as error:  # The request may still fit.
@@ -60,13 +67,13 @@ class Compactor:
     def shorter(self, request: Request, messages: Sequence[Message]) -> list[Message] | None:
         """Return a history with a summary; None if nothing is left to sum up, or it just was."""
         question, start = _kept(messages)
-        old = [m for i, m in enumerate(messages[:start]) if i != question and m.role != "system"]
+        old = _old(messages)
         if self._tried or all(map(_is_summary, old)):
             return None
         self._tried = True
         before = request.messages[: len(request.messages) - len(messages) + start]
         made = summary.write(attrs.evolve(request, messages=before), self._replayer)
-        self._counted = 0, 0
+        self._counted, self._has_compacted = (0, 0), True
         system = [message for message in messages[:start] if message.role == "system"]
         asked = [messages[question]] if 0 <= question < start else []
         observe.event("compaction", replaced=len(old))
@@ -97,6 +104,11 @@ def _kept(messages: Sequence[Message]) -> tuple[int, int]:
     if tool_turns and tool_turns[-1] > question + 1:
         return question, tool_turns[-1]
     return question, max(question, 0)
+
+
+def _old(messages: Sequence[Message]) -> list[Message]:
+    question, start = _kept(messages)
+    return [m for i, m in enumerate(messages[:start]) if i != question and m.role != "system"]
 
 
 def _joined(made: summary.Summary, asked: list[Message], kept: Sequence[Message]) -> list[Message]:

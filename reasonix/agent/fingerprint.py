@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import dataclasses
 import datetime
@@ -16,7 +17,8 @@ import pathlib
 import re
 import types
 import uuid
-from collections.abc import Iterable, Mapping, Set
+import zoneinfo
+from collections.abc import Iterable, Mapping, Set, ValuesView
 from typing import Any
 
 import attrs
@@ -30,13 +32,15 @@ _SCALARS: dict[str, Any] = {
     "bool": bool,
     "number": (numbers.Number, decimal.Decimal),
     "time": (datetime.date, datetime.time, datetime.timedelta, datetime.timezone),
+    "zone": zoneinfo.ZoneInfo,
+    "slice": slice,
     "uuid": uuid.UUID,
     "path": pathlib.PurePath,
     "range": range,
     "address": (ipaddress.IPv4Address, ipaddress.IPv6Address),
     "network": (ipaddress.IPv4Network, ipaddress.IPv6Network),
 }
-_SEQUENCES = (list, tuple, collections.deque, collections.UserList)
+_SEQUENCES = (list, tuple, collections.deque, collections.UserList, array.array, ValuesView)
 
 
 def fingerprint(value: object) -> str | None:
@@ -76,6 +80,8 @@ class _Hasher:
             return ["text", str(value)]
         if isinstance(value, re.Pattern):
             return self._items("pattern", [value.pattern, value.flags])
+        if isinstance(value, collections.OrderedDict):
+            return self._items("ordered", value.items())
         if isinstance(value, Mapping):
             pairs = (self.hash(pair) or "" for pair in value.items())
             return ["mapping", sorted(pairs)]
@@ -85,6 +91,10 @@ class _Hasher:
             return self._items("sequence", value)
         if isinstance(value, functools.partial):
             return self._fields("partial", {**dict(enumerate(value.args)), **value.keywords})
+        if hasattr(type(value), "get_secret_value"):  # Pydantic's, whose str() is stars.
+            return self._items("secret", [value.get_secret_value()])
+        if hasattr(type(value), "unicode_string"):  # Pydantic's URLs.
+            return ["url", str(value)]
         return self._fields(type(value).__name__, _fields_of(value))
 
     def _items(self, kind: str, items: Iterable[Any]) -> list[Any] | None:
@@ -100,7 +110,7 @@ def _fields_of(value: Any) -> Mapping[str, Any]:
     if isinstance(value, types.SimpleNamespace):
         return vars(value)
     if is_pydantic(type(value)):
-        return dict(value)
+        return {**dict(value), **(getattr(value, "__pydantic_private__", None) or {})}
     if attrs.has(type(value)):
         names = [field.name for field in attrs.fields(type(value))]
     elif dataclasses.is_dataclass(value):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 from ..codec import Mismatch, structure
@@ -13,7 +13,7 @@ from ..codec.annotations import Field
 from ..codec.converter import checked, with_repair
 from ..codec.schema import describe, describe_fields
 from ..codec.schema_released import released_fields, released_schema
-from ..codec.validation import Validator
+from ..codec.validation import Validator, same
 from ..errors import OutputError
 from ..formats import jsontext
 from ..messages import Message
@@ -101,18 +101,27 @@ def _json_in(text: str) -> Any:
     try:
         return jsontext.parse(text)
     except ValueError:
-        for candidate in _candidates(text):
-            with contextlib.suppress(ValueError):
-                return jsontext.parse(candidate)
+        for candidates in _candidates(text):
+            found = list(_parsed(candidates))
+            if not all(same(found[0], other) for other in found[1:]):
+                raise ValueError("it has several fences of JSON, and must have one") from None
+            if found:
+                return found[0]
         raise
 
 
-def _candidates(text: str) -> Iterator[str]:
+def _parsed(texts: Iterable[str]) -> Iterator[Any]:
+    for text in texts:
+        with contextlib.suppress(ValueError):
+            yield jsontext.parse(text)
+
+
+def _candidates(text: str) -> Iterator[Iterable[str]]:
     for rest in _after_thought(text):
-        yield rest
-        yield from _fenced(rest)
+        yield [rest]
+        yield _fenced(rest)
     # A fence that ends before the reasoning does holds a draft, never the answer.
-    yield from _fenced(text, ending_after=text.find(_END_OF_THOUGHT))
+    yield _fenced(text, ending_after=text.find(_END_OF_THOUGHT))
 
 
 def _after_thought(text: str) -> list[str]:

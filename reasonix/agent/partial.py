@@ -23,6 +23,11 @@ class Partials:
         self._earlier = 0  # The length of the paused pieces before this turn.
         self._start_over()
 
+    def _start_over(self) -> None:
+        self._json = PartialJSON()
+        self._due = 0.0
+        self._shown = ""
+
     def begin_turn(self, *, continued: bool) -> None:
         if not continued:
             self._text = io.StringIO(newline="")
@@ -53,8 +58,3 @@ class Partials:
         if shown != self._shown:
             self._shown = shown
             yield PartialOutput(value)
-
-    def _start_over(self) -> None:
-        self._json = PartialJSON()
-        self._due: float = 0
-        self._shown: str = ""

@@ -11,7 +11,14 @@ from ..chunks import Finished, ToolResult
 from ..codec.annotations import Field
 from ..codec.converter import structure_fields
 from ..codec.schema import describe_fields
-from ..errors import ApprovalPending, CancelledError, ConfigError, CostLimitError, ReasonixError
+from ..errors import (
+    ApprovalPending,
+    CancelledError,
+    ConfigError,
+    CostLimitError,
+    ReasonixError,
+    ToolError,
+)
 from ..messages import Tool
 from .identity import identity
 from .plan import Plan
@@ -23,6 +30,7 @@ from .tools.protocol import EndOfRun
 _FIELDS = [Field("task", str, True)]
 _NOTES = {"task": "The whole task. It sees nothing else of this conversation."}
 _STOPPED = "It was stopped before it finished, but had already called: {}."
+_FAILED = "It failed with {}, but had already called: {}."
 
 
 class SubAgent:
@@ -52,7 +60,6 @@ class SubAgent:
                 while not isinstance(chunk := next(chunks), Finished):
                     if isinstance(chunk, ToolResult):
                         called[chunk.call.name] = None
-            return chunk.result.text
         except ApprovalPending:
             ending: ReasonixError = ConfigError(
                 f"approve raised ApprovalPending inside {self.spec.name}, but an agent that is a "
@@ -62,5 +69,14 @@ class SubAgent:
             ending = CancelledError("the run was cancelled")  # Its partial text is not the run's.
         except (CostLimitError, ConfigError) as error:
             ending = error
+        except ReasonixError as error:
+            if not called:
+                raise
+            raise ToolError(_FAILED.format(type(error).__name__, ", ".join(called))) from error
+        else:
+            result = chunk.result
+            if result.finish_reason in ("length", "content_filter"):
+                raise ToolError(f"Its answer was cut off ({result.finish_reason}): {result.text}")
+            return result.text
         # Left unanswered, it would start over when the run goes on, and repeat those calls.
         raise EndOfRun(ending, _STOPPED.format(", ".join(called)) if called else None)

@@ -226,3 +226,20 @@ def test_a_fallback_reads_another_vendors_signed_summary(server):
     server.play(claudes_summary(), refuse(402, "insufficient credits"), "Ann.")
     assert Agent(claude(server), fallback=[server.connect()], compact=500).run(CHAT).text == "Ann."
     assert b"The gist." in server.requests[-1].body and b"signed" not in server.requests[-1].body
+
+
+def test_a_long_question_is_not_paid_for_twice_in_every_turn():
+    turns = []
+
+    def look() -> str:
+        return "nothing"
+
+    def reply(request):
+        if "brief summary" in request.messages[-1].text:
+            return "The gist."
+        turns.append(1)
+        return call("look") if len(turns) < 10 else "done"
+
+    provider = ScriptedProvider(reply)
+    assert Agent(provider, tools=[look], compact=1000).run("text " * 3000).text == "done"
+    assert len(provider.requests) == 11

@@ -295,6 +295,23 @@ def test_an_inner_agents_failure_is_an_error_result():
     assert (result.messages[2].text, result.text) == ("The tool raised APIError.", "done")
 
 
+@pytest.mark.parametrize(
+    "replies, said",
+    [
+        ([["The total is 12", finish("length")]], "cut off (length): The total is 12"),
+        ([[finish("content_filter")]], "cut off (content_filter)"),
+        ([call("pay"), refuse(400)], "APIError, but had already called: pay"),
+        ([call("pay")], "StepLimitError, but had already called: pay"),
+    ],
+)
+def test_the_model_is_told_how_far_an_inner_agent_got(replies, said):
+    def pay() -> str:
+        return "paid"
+
+    told = nested(Agent(priced(*replies), tools=[pay], max_steps=2)).run("hi").messages[2]
+    assert told.is_error and said in told.text
+
+
 def test_a_paused_turn_is_continued_as_a_step_and_its_pieces_are_joined():
     provider = ScriptedProvider(["Let me ", finish("paused")], ["search. ", finish("paused")], "41")
     with pytest.raises(reasonix.StepLimitError, match="still pauses") as caught:

@@ -1,5 +1,6 @@
 """What a batch asks of an agent: its identity, its first request, and the reading of a reply."""
 
+import array
 import collections
 import dataclasses
 import datetime
@@ -80,6 +81,33 @@ def kinds(n):
 def test_all_plain_data_counts(of):
     found = [of(value) for value in (*kinds(1), *kinds(2))]
     assert len(set(found)) == len(found) and found[:25] == [of(value) for value in kinds(1)]
+
+
+class Session(pydantic.BaseModel):
+    _tenant: int = 0
+
+
+def session(n):
+    made = Session()
+    made._tenant = n
+    return made
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: pydantic.AnyUrl(f"https://tenant{n}.example"),
+        lambda n: pydantic.TypeAdapter(pydantic.PostgresDsn).validate_python(f"postgres://h/{n}"),
+        lambda n: pydantic.SecretStr(f"key {n}"),
+        session,
+        lambda n: {"a": n}.values(),
+        lambda n: array.array("i", [n]),
+        lambda n: collections.OrderedDict.fromkeys([n, 3 - n]),
+        slice,
+    ],
+)
+def test_settings_and_views_count_too(make):
+    assert identity(data=make(1)) == identity(data=make(1)) != identity(data=make(2))
 
 
 def test_the_order_of_a_dict_does_not_count_nor_does_what_is_no_data():

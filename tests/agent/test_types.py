@@ -280,6 +280,12 @@ def test_an_answer_that_is_wrong_or_cut_is_an_output_error(reply, requests):
     assert len(provider.requests) == requests
 
 
+def test_of_two_fences_that_differ_neither_is_taken():
+    provider = ScriptedProvider("```json\n[1]\n```\nNo, I miscounted:\n```json\n[2]\n```", "[2]")
+    assert Agent(provider).run("hi", output=list[int]).output == [2]
+    assert "several fences" in provider.requests[1].messages[-1].text
+
+
 def test_a_draft_in_the_reasoning_is_not_taken_for_the_answer():
     provider = ScriptedProvider("Maybe ```[1]```?</think>I do not know.")
     with pytest.raises(reasonix.OutputError):
