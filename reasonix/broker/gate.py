@@ -15,6 +15,7 @@ from ..errors import NO_QUOTA
 from ..prices import priced
 from ..providers import estimate
 from ..providers.provider import Provider
+from ..request import Request
 from ..results import Usage, counts
 from .http.error import HTTPError
 from .limits import Limits
@@ -126,7 +127,7 @@ class Gate:
             most = Usage(sum(map(estimate.text_tokens, route.texts)))
         else:
             assert isinstance(route, StreamRoute)
-            output = route.request.max_tokens or self._limits.unstated_output
+            output = _most_output(route.request, self._limits.unstated_output)
             output = min(output, provider.context_window or output, 2**31)
             most = Usage(estimate.input_tokens(route.request), output)
         price = provider.price if lease.token.spend is not None else None
@@ -180,3 +181,15 @@ class Gate:
                 _, charge, cost = self._unsettled.popleft()
                 facts = " ".join(f"{name}={value}" for name, value in charge._asdict().items())
                 log.error("a charge is lost, as the store is down: %s cost=%s", facts, cost)
+
+
+def _most_output(request: Request, unstated: int) -> int:
+    """Gemini's ``generationConfig``, which any token may set, can overrule `max_tokens`."""
+    most = request.max_tokens or unstated
+    config = (request.extra or {}).get("generationConfig", {})
+    if not isinstance(config, dict):  # None takes ours out of the body.
+        return max(most, unstated)
+    for name in config.keys() & {"maxOutputTokens", "max_output_tokens"}:
+        most = max(most, config[name] if isinstance(config[name], int) else unstated)
+    copies = [config.get(name) for name in ("candidateCount", "candidate_count")]
+    return most * max([1, *(count for count in copies if isinstance(count, int))])

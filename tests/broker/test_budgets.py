@@ -72,6 +72,17 @@ def test_fifty_at_once_overshoot_by_less_than_one_request(
     assert code_of(providers[1]) == ("insufficient_quota" if admitted == 3 else None)
 
 
+@pytest.mark.parametrize(
+    "config", [{"maxOutputTokens": 500}, {"maxOutputTokens": None}, {"candidateCount": 8}, None]
+)
+def test_a_share_is_that_of_the_output_that_extra_allows(server, replicas, config):
+    one, two = replicas(budget=300)
+    server.play(["a", pause(PATIENCE)])
+    first = one.stream("hi", max_tokens=50, extra={"generationConfig": config})
+    with contextlib.closing(first), pytest.raises(reasonix.RateLimitError, match="reserved"):
+        two.stream("hi")
+
+
 @pytest.mark.parametrize("per, left", [("day", [0, 1, 1]), ("month", [0, 0, 1]), (None, [0, 0, 0])])
 def test_a_period_starts_afresh(store, monkeypatch, per, left):
     token = mint("ci", spend=1, per=per)[1]

@@ -85,6 +85,27 @@ def test_search_needs_the_operators_leave_and_the_new_parts_of_a_reply_arrive(se
     assert reply.citations and reply.logprobs and reply.images
 
 
+def test_a_beta_that_gives_a_power_needs_the_operator_on_our_own_route_too(server, start):
+    server.play("a")
+    claude, extra = server.connect("anthropic"), {"reasonix_hints": {"betas": ["context-1m-1"]}}
+    with pytest.raises(reasonix.ConfigError, match="anthropic-beta"):
+        remote(start(claude)).complete("hi", extra=extra)
+    assert server.requests == []
+    remote(start(claude, allow_extra="anthropic-beta")).complete("hi", extra=extra)
+    assert server.requests[0].headers["anthropic-beta"] == "context-1m-1"
+
+
+def test_so_does_compaction_but_not_the_clearing_of_old_blocks(server, start):
+    def hint(kind):
+        return {"reasonix_hints": {"context_management": {"edits": [{"type": kind}]}}}
+
+    server.play("a")
+    provider = remote(start(server.connect("anthropic")))
+    assert provider.complete("hi", extra=hint("clear_tool_uses_20250919")).text == "a"
+    with pytest.raises(reasonix.ConfigError, match="context_management"):
+        provider.complete("hi", extra=hint("compact_20260112"))
+
+
 def test_a_client_of_the_first_release_gets_text_where_it_expects_text(server, start):
     server.play(["a", image(PNG)])
     text = requests.post(f"{start(server.connect('gemini')).url}/v1/stream", HI, headers=AUTH).text

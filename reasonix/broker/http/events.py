@@ -51,9 +51,11 @@ class EventStream:
         self._holding = True
 
     def write(self, data: bytes) -> None:
-        self._held.append(data)
-        if not self._holding:
-            self.flush()
+        if self._holding:
+            self._held.append(data)
+            return
+        with self._lock:
+            self._send(self._take_held() + data if self._held else data)
 
     def flush(self) -> None:
         self._holding = False

@@ -15,9 +15,8 @@ from ...providers import remote_protocol as protocol
 from ...providers.provider import Provider
 from ...request import Request
 from ...results import Embeddings, Reply
-from ...wires.hints import HINTS
 from ..http.error import invalid
-from .extra import check_allowed
+from .extra import check_request
 from .route import CountRoute, EmbedRoute, Route, StreamRoute
 
 
@@ -53,10 +52,7 @@ class _WithRequest(_Native):
 
     def fit(self, provider: Provider, allowed_extra: Collection[str]) -> None:
         super().fit(provider, allowed_extra)
-        # Each wire reads the hints through a list of its own.
-        check_allowed(self.request.extra or (), {*allowed_extra, HINTS})
-        if self.request.search:
-            check_allowed(["search"], allowed_extra)
+        check_request(self.request, allowed_extra)
 
 
 class NativeStream(_WithRequest, StreamRoute):
