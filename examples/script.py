@@ -13,7 +13,7 @@ def free_gigabytes(path: str) -> int:
         raise reasonix.ToolError(f"{path} does not exist") from None
 
 
-agent = reasonix.Agent(reasonix.connect("openai/gpt-5"), tools=[free_gigabytes])
+agent = reasonix.Agent(reasonix.connect("openai/gpt-6-luna"), tools=[free_gigabytes])
 result = agent.run("Is there room for a 40 GB backup in the current folder?", timeout=120)
 print(result.text)
 print(f"({result.usage.input_tokens} tokens in, {result.usage.output_tokens} out)")

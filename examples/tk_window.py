@@ -57,4 +57,4 @@ class Window(tk.Tk):
 
 
 if __name__ == "__main__":
-    Window(reasonix.Agent(reasonix.connect("openai/gpt-5"))).mainloop()
+    Window(reasonix.Agent(reasonix.connect("openai/gpt-6-luna"))).mainloop()

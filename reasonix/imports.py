@@ -6,8 +6,12 @@ such imports are made under this lock, and a fork waits for it.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+from collections.abc import Iterator
+
+from .errors import ConnectError
 
 importing = threading.RLock()
 
@@ -17,3 +21,13 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=importing.release,
         after_in_child=importing.release,
     )
+
+
+@contextlib.contextmanager
+def for_a_call(name: str) -> Iterator[None]:
+    """Import under the lock. With no descriptor left, or at exit, the call to `name` fails."""
+    try:
+        with importing:
+            yield
+    except (OSError, ImportError) as error:
+        raise ConnectError(f"cannot call {name}: {error}") from error

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 def lookup(vendor: str, model: str) -> Entry | None:
     """Return what the catalog has on a model at its vendor's own service. It loads the table."""
-    with importing:
-        from .entries import find
+    try:
+        with importing:
+            from .entries import find
+    except (OSError, ImportError):  # Out of descriptors: an answer is worth more than its price.
+        return None
 
     return find(vendor, model)

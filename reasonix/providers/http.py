@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from .. import imports
 from ..catalog import lookup
 from ..chunks import Chunk
 from ..errors import APIError, ReasonixError, Unfinished
@@ -135,14 +136,16 @@ class HTTPProvider(Provider):
         self.client.close()
 
     def _count_tokens(self, request: Request, cancel: threading.Event) -> int | None:
-        from .counting import count
+        with imports.for_a_call(self.name):
+            from .counting import count
 
         return count(self, request, cancel)
 
     def _embed(
         self, texts: list[str], dimensions: int | None, purpose: str | None, cancel: threading.Event
     ) -> Embeddings:
-        from .embedding import embed
+        with imports.for_a_call(self.name):
+            from .embedding import embed
 
         return embed(self, texts, dimensions, purpose, cancel)
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .. import observe
+from .. import imports, observe
 from ..chunks import Chunk, Done
 from ..errors import ConfigError
 from ..prices import Price
@@ -111,7 +111,8 @@ class Provider(abc.ABC):
         ``dimensions`` shortens the vectors, where the model can. ``purpose`` is ``"query"`` or
         ``"document"``, for models that tell the two apart.
         """
-        from .texts import embed_checked
+        with imports.for_a_call(self.name):
+            from .texts import embed_checked
 
         return embed_checked(self, texts, dimensions, purpose, event_or_new(cancel))
 

@@ -79,9 +79,13 @@ for _ in range(2):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs limits")
-def test_a_request_without_descriptors_raises_our_error_and_the_next_works(server):
+@pytest.mark.parametrize("call", ["complete", "embed", "count_tokens"])
+def test_a_request_without_descriptors_raises_our_error_and_the_next_works(server, call):
     server.play("hi")
-    assert run(NO_DESCRIPTORS, server) == ["True", "hi"] * 2
+    ask = f"""
+model = reasonix.connect("gemini/m", base_url=sys.argv[1])
+ask = lambda: print(bool(model.{call}("hi")))"""
+    assert run(ask + NO_DESCRIPTORS, server) == ["True"] * 4
 
 
 CASSETTE = """
