@@ -208,7 +208,7 @@ def test_a_mistake_is_refused_by_the_call(options):
 
 
 AT_EXIT = """
-import os, sys, reasonix
+import os, reasonix
 from reasonix.testing import ScriptedProvider, hang
 class Late:
     def __del__(self, write=os.write):
@@ -220,8 +220,6 @@ class Late:
 agent, late = reasonix.Agent(ScriptedProvider("ok", hang())), Late()
 late.batches = [reasonix.run_many(agent, ["a", "b"], workers=1) for _ in range(2)]
 next(late.batches[0])
-sys.late = late
-del late
 """
 
 
