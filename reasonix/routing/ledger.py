@@ -76,7 +76,8 @@ class Ledger:
             if provider.price is None:
                 raise ConfigError(
                     f"max_cost needs a price for every model, and {provider.name} (or a member of "
-                    "its pool) has none. Pass connect(..., price=reasonix.Price(input, output))."
+                    "its pool) has none. Pass connect(..., price=reasonix.Price(input, output)), "
+                    "or give it a price in the config file."
                 )
 
     @contextlib.contextmanager

@@ -11,6 +11,7 @@ from ....request import Request
 from ....wires.wire import BUDGETS, Json
 from ..door.fields import objects, required, unsupported
 from ..door.intake import Intake, not_allowed, other_fields
+from ..extra import allows_beta
 from . import history
 
 #: They differ in what Anthropic refuses, not in what a request or an answer means.
@@ -28,20 +29,6 @@ _POWERS = ("mcp_servers", "container", "thread", "resumption", "compaction", "in
 _CLIENT_TOOLS = ("bash_2", "text_editor_2", "memory_2", "computer_2")
 _TOOL_FIELDS = ("type", "name", "description", "input_schema", "strict", "cache_control")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-#: Betas that neither give a power nor change the price.
-_HARMLESS_BETAS = (
-    "interleaved-thinking-", "thinking-", "effort-", "context-management-", "prompt-caching-",
-    "extended-cache-ttl-", "structured-outputs-", "fine-grained-tool-streaming-", "computer-use-",
-    "token-efficient-tools-", "output-128k-", "model-context-window-exceeded-",
-)  # fmt: skip
-#: The betas that go with a name of --allow-extra.
-_BETAS_OF = {
-    "mcp_servers": ("mcp-client-",),
-    "file_id": ("files-api-",),
-    "tools": ("code-execution-", "web-fetch-", "advanced-tool-use-"),
-    "context_management": ("compact-",),
-    "anthropic-beta": ("",),
-}
 
 
 def read(asked: Json, headers: Mapping[str, str], intake: Intake) -> Request:
@@ -73,9 +60,8 @@ def read(asked: Json, headers: Mapping[str, str], intake: Intake) -> Request:
 
 
 def _read_betas(header: str, intake: Intake) -> None:
-    granted = [start for name in intake.allowed for start in _BETAS_OF.get(name, ())]
     betas = [beta for beta in map(str.strip, header.split(",")) if beta]
-    passed = [beta for beta in betas if beta.startswith((*_HARMLESS_BETAS, *granted))]
+    passed = [beta for beta in betas if allows_beta(beta, intake.allowed)]
     if passed:
         intake.hint("betas", passed, label="anthropic-beta")
     if len(passed) < len(betas):
