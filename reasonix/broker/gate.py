@@ -27,7 +27,10 @@ from .tokens import MASTER, Token, digest_of, today
 _REFUSALS = {
     "budget": (NO_QUOTA, "has spent its budget of {0.budget} model tokens"),
     "spend": (NO_QUOTA, "has spent its budget of {0.allowance}"),
-    "reserved": ("broker_budget_reserved", "has the rest of its budget reserved by its streams"),
+    "reserved": (
+        "broker_budget_reserved",
+        "has the rest of its budget reserved by its streams. With max_tokens, each reserves less.",
+    ),
     "per_minute": ("broker_rate_limit", "may make {0.per_minute} requests a minute"),
     "streams": ("broker_stream_limit", "may have {0.streams} streams at once"),
 }
@@ -123,13 +126,17 @@ class Gate:
 
     def _with_share(self, lease: Lease, route: Route, provider: Provider) -> Lease:
         """Return `lease` with the most that its request should use."""
+        limits = self._limits
         if isinstance(route, EmbedRoute):
-            most = Usage(sum(map(estimate.text_tokens, route.texts)))
+            prompt, output, paid_output = sum(map(estimate.text_tokens, route.texts)), 0, 0
         else:
             assert isinstance(route, StreamRoute)
-            output = _most_output(route.request, self._limits.unstated_output)
-            output = min(output, provider.context_window or output, 2**31)
-            most = Usage(estimate.input_tokens(route.request), output)
+            prompt = estimate.input_tokens(route.request)
+            output, paid_output = (
+                min(_most_output(route.request, unstated), provider.context_window or 2**31)
+                for unstated in (limits.unstated_output, limits.unstated_output_paid)
+            )
+        most = Usage(prompt, paid_output)
         price = provider.price if lease.token.spend is not None else None
         if price is None and lease.token.spend is not None:
             raise HTTPError(
@@ -139,8 +146,7 @@ class Gate:
                 "The broker's operator can give it one in the config file.",
             )
         cost = priced(most, price).cost or priced(most, price and attrs.evolve(price)).cost
-        tokens = most.input_tokens + most.output_tokens
-        return attrs.evolve(lease, tokens=tokens, cost=cost or Decimal(0), price=price)
+        return attrs.evolve(lease, tokens=prompt + output, cost=cost or Decimal(0), price=price)
 
     def _upkeep(self) -> None:
         closed, next_renewal = False, 0.0

@@ -46,8 +46,10 @@ class Limits:
     #: A stream's slot and reservation free themselves this long after its broker renewed them.
     lease: float = 15.0
     rate_window: float = 60.0
-    #: The output tokens that a request without max_tokens reserves.
-    unstated_output: int = 32_768
+    #: The output tokens that a request without max_tokens reserves, of a budget in dollars.
+    unstated_output_paid: int = 32_768
+    #: And of one in model tokens. Those are often small, and must still let a few streams run.
+    unstated_output: int = 4096
 
     def heartbeat_for(self, asked: float) -> float:
         return max(self.min_heartbeat, min(self.heartbeat, asked))

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, get_args
 
 from ..chunks import Chunk, Done
 from ..codec import UnknownKind, loads
-from ..errors import APIError, ConfigError, ProtocolError, ReasonixError, UnknownModelError
+from ..errors import (
+    APIError,
+    AuthError,
+    ConfigError,
+    ProtocolError,
+    ReasonixError,
+    UnknownModelError,
+)
 from ..messages import ToolCall
 from ..transport.call import Head
 from ..wires.error_reader import ErrorReader
@@ -21,11 +29,16 @@ _OWN_ERRORS = {
     "invalid_request": ConfigError,
     "model_not_priced": ConfigError,
 }
+_IN_BRACKETS = re.compile(r"\(HTTP 403: (.*?)\)\.").search
 
 
 def own_error(error: ReasonixError) -> ReasonixError:
     own = _OWN_ERRORS.get(error.code or "") if isinstance(error, APIError) else None
-    return own(error.message) if own else error
+    # An AuthError's words around the broker's own would blame a token that is fine.
+    message = error.message
+    if own and isinstance(error, AuthError) and (said := _IN_BRACKETS(message)):
+        message = f"{said[1]}."
+    return own(message) if own else error
 
 
 def lacks_route(error: ReasonixError) -> bool:

@@ -83,6 +83,15 @@ def test_a_share_is_that_of_the_output_that_extra_allows(server, replicas, confi
         two.stream("hi")
 
 
+def test_a_modest_budget_lets_a_batchs_workers_run_at_once(server, replicas):
+    one, _ = replicas(budget=30_000)
+    server.play(["a", pause(PATIENCE)])
+    with contextlib.ExitStack() as streams:
+        for _ in range(8):
+            streams.enter_context(contextlib.closing(one.stream("hi")))
+        assert code_of(one) == "broker_budget_reserved"
+
+
 @pytest.mark.parametrize("per, left", [("day", [0, 1, 1]), ("month", [0, 0, 1]), (None, [0, 0, 0])])
 def test_a_period_starts_afresh(store, monkeypatch, per, left):
     token = mint("ci", spend=1, per=per)[1]
@@ -94,7 +103,7 @@ def test_a_period_starts_afresh(store, monkeypatch, per, left):
 
 
 def test_a_budget_in_dollars_needs_a_price(server, replicas):
-    with pytest.raises(reasonix.ConfigError, match="has no price"):
+    with pytest.raises(reasonix.ConfigError, match=r"^this broker token .* has no price"):
         replicas(price=None, spend=5)[0].stream("hi")
     assert server.requests == []
 
