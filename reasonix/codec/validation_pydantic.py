@@ -19,18 +19,24 @@ def validate_model(cls: Any, value: Any) -> Any:
     try:
         return cls.model_validate_json(text, strict=True)
     except ValueError as error:
-        if not hasattr(error, "errors") or not _only_needs_converting(error.errors(), value, cls):
+        errors = error.errors() if hasattr(error, "errors") else []
+        if not any(map(_is_of_kind, errors)):
             raise
+        wrong = {(type(scalar), scalar) for scalar in mistyped(value, cls.model_json_schema())}
+        real = [each for each in errors if _is_of_kind(each) and _holds_any(each["input"], wrong)]
+        if real:  # Other kinds only need converting: the model must not be told to change them.
+            real += [each for each in errors if not _is_of_kind(each)]
+            said = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in real)
+            raise ValueError("; ".join(said)) from None
     return cls.model_validate_json(text, strict=False)
 
 
-def _only_needs_converting(errors: list[dict[str, Any]], value: Any, cls: Any) -> bool:
-    inputs = [e["input"] for e in errors if e["type"].endswith(("_type", "is_instance_of"))]
-    if not inputs:
-        return False
-    refused = {(type(scalar), scalar) for scalar in _scalars(inputs)}
-    wrong = mistyped(value, cls.model_json_schema())
-    return refused.isdisjoint((type(scalar), scalar) for scalar in wrong)
+def _is_of_kind(error: dict[str, Any]) -> bool:
+    return bool(error["type"].endswith(("_type", "is_instance_of")))
+
+
+def _holds_any(value: Any, wrong: set[tuple[type, Any]]) -> bool:
+    return any((type(scalar), scalar) in wrong for scalar in _scalars(value))
 
 
 def _scalars(value: Any) -> Iterator[Any]:

@@ -118,6 +118,12 @@ def test_and_it_still_coerces_nothing(change):
         structure(GOOD | change, Delivery)
 
 
+def test_only_the_wrong_field_of_such_a_model_is_reported():
+    with pytest.raises(Mismatch) as caught:
+        structure(GOOD | {"cold": "false"}, Delivery)
+    assert "cold" in str(caught.value) and "day" not in str(caught.value)
+
+
 def test_an_attrs_field_that_is_postponed_any_takes_anything():
     @attrs.define
     class Box:
