@@ -31,7 +31,7 @@ class Preset:
 _NEW_LIMIT = "max_completion_tokens"
 _LOCAL_SAMPLING = ("top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty")
 _OPENAIS_OWN: tuple[str, ...] = ("verbosity", "metadata", "prompt_cache_key", "safety_identifier")
-_OPENAIS_OWN += ("prompt_cache_retention",)
+_OPENAIS_OWN += ("prompt_cache_retention", "prompt_cache_options")
 _PENALTIES = ("frequency_penalty", "presence_penalty")
 _ALL_BUT_BASICS = (*_LOCAL_SAMPLING, *_OPENAIS_OWN, "random_seed", "logit_bias")
 _OPENAI = Quirks(
@@ -136,6 +136,7 @@ PRESETS = {
                 "verbosity",
                 "safety_identifier",
                 "prompt_cache_retention",
+                "prompt_cache_options",
             ),
             prefill="prefix",
             prefill_echoes=True,

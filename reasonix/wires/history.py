@@ -90,7 +90,7 @@ def _for_vendor(message: Message, vendor: str, takes: Collection[str]) -> list[M
     if is_signed_summary(message) and not (maker == vendor and "summary" in takes):
         return [Message("user", f"{_SUMMARY}\n\n{message.text}")]
     if maker != vendor:
-        marks = present(cache=cache_marks_of(message))
+        marks = present(cache=cache_marks_of(message, None))
         message = attrs.evolve(message, state=marks or None, reasoning="")
     media = media_of(message) if message.role == "assistant" else []
     if not media or ("own_images" in takes and "vendor" in (message.state or {})):

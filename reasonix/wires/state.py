@@ -12,6 +12,9 @@ import attrs
 from ..errors import ConfigError
 from ..messages import Message
 
+#: The two kinds of cache mark, by their fields: Claude's, and OpenAI's.
+CONTROL, BREAKPOINT = "cache_control", "prompt_cache_breakpoint"
+
 _DAMAGED = "a message's state is damaged. Leave it as reasonix made it, or set it None."
 
 
@@ -57,18 +60,35 @@ def is_signed_summary(message: Message) -> bool:
     return bool((message.state or {}).get("summary"))
 
 
-def with_cache_mark(message: Message, ttl: str | None = None, part: int | None = None) -> Message:
+def with_cache_mark(
+    message: Message, ttl: str | None = None, part: int | None = None, kind: str = CONTROL
+) -> Message:
     """Return `message` with a mark: cache the prompt up to its end, or that of its `part`.
 
     Where a vendor caches only what is marked, a request's own marks replace the usual ones.
     """
     state = message.state or {}
-    marks = [*cache_marks_of(message), {"part": part, "ttl": ttl}]
+    marks = [*cache_marks_of(message, None), {"part": part, "ttl": ttl, "kind": kind}]
     return attrs.evolve(message, state={**state, "cache": marks})
 
 
-def cache_marks_of(message: Message) -> list[dict[str, Any]]:
+def cache_marks_of(message: Message, kind: str | None = CONTROL) -> list[dict[str, Any]]:
+    """Return the marks of one `kind`, or with None all."""
     marks = (message.state or {}).get("cache", [])
     if isinstance(marks, list) and all(isinstance(mark, dict) for mark in marks):
-        return marks
+        return [mark for mark in marks if kind in (None, mark.get("kind", CONTROL))]
     raise ConfigError(_DAMAGED)
+
+
+def marked_content(content: Any, message: Message, kind: str, text_type: str) -> Any:
+    """Return the `content` that one of OpenAI's protocols has for `message`, with its marks."""
+    marks = cache_marks_of(message, kind) if content else []
+    if marks and isinstance(content, str):
+        content = [{"type": text_type, "text": content}]
+    for mark in marks:
+        index = mark.get("part")
+        part = content[index if isinstance(index, int) and 0 <= index < len(content) else -1]
+        part[kind] = {"type": "ephemeral"} if kind == CONTROL else {"mode": "explicit"}
+        if mark.get("ttl"):
+            part[kind]["ttl"] = mark["ttl"]
+    return content

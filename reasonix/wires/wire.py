@@ -162,7 +162,7 @@ class Wire:
     #: From a refusal that names an optional field of ours, the quirks that avoid it.
     amend: Callable[[APIError, Quirks], Quirks] = _no_amendment
     #: Which of these a target takes: search, logprobs, prefill, summary (its own), own_images (in
-    #: the assistant's message), name, detail, stop, cache (a request's own marks).
+    #: the assistant's message), name, detail, stop, cache and breakpoint (a request's own marks).
     takes: Callable[[Target], Collection[str]] = _takes_little
     #: Where each hint that it takes goes, if that is not just `sampling`.
     hints: Callable[[Request, Target], Mapping[str, Path]] | None = None

@@ -10,7 +10,7 @@ from ...attachments import Attachment, Image, as_base64, as_url, kind_of
 from ...messages import Message, Part, calls_of, parts_of
 from .. import history
 from ..openai_fields import input_audio
-from ..state import layout_of
+from ..state import BREAKPOINT, CONTROL, cache_marks_of, layout_of, marked_content
 from ..wire import Json, Target, present
 
 
@@ -25,7 +25,20 @@ def messages_of(messages: Sequence[Message], target: Target) -> list[Json]:
     if quirks.assistant_after_tool:
         sent = list(_bridged(sent))
     if quirks.mark_cache_for and target.model.startswith(quirks.mark_cache_for):
-        _mark_cache(sent)
+        _mark_cache(sent, usual=not any(map(cache_marks_of, messages)))
+    return sent
+
+
+def mark_kinds(target: Target) -> list[str]:
+    """Return the kinds of a request's own cache marks that the server takes."""
+    quirks = target.quirks
+    taken = {CONTROL: quirks.mark_cache_for, BREAKPOINT: "prompt_cache_options" not in quirks.lacks}
+    return [kind for kind, takes in taken.items() if takes]
+
+
+def _marked(sent: Json, message: Message, target: Target) -> Json:
+    for kind in mark_kinds(target) if message.state else ():
+        sent["content"] = marked_content(sent["content"], message, kind, "text")
     return sent
 
 
@@ -52,12 +65,13 @@ def _messages(messages: Sequence[Message], target: Target) -> Iterator[Json]:
                 if attached := history.media_of(message):
                     media += [f"Attached to the result of call {call_id}:", *attached]
                     text = text or "The result is attached to the next message."
-                yield {"role": "tool", "tool_call_id": call_id, "content": text}
+                sent = {"role": "tool", "tool_call_id": call_id, "content": text}
             elif message.role == "assistant":
-                yield _assistant(message, ids, target)
+                sent = _assistant(message, ids, target)
             else:
                 content = _content(message, target)
-                yield {"role": message.role, "content": content, **present(name=message.name)}
+                sent = {"role": message.role, "content": content, **present(name=message.name)}
+            yield _marked(sent, message, target)
         if media:  # A tool's result cannot hold it.
             yield {"role": "user", "content": [_part(part, target) for part in media]}
 
@@ -146,11 +160,11 @@ def _with_signed_thinking(message: Message) -> Any:
     return parts or message.text
 
 
-def _mark_cache(messages: list[Json]) -> None:
+def _mark_cache(messages: list[Json], *, usual: bool) -> None:
     for message in messages:  # All of them, so that none changes its shape on the next turn.
         if message["content"] and isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
     system = [message for message in messages[:1] if message["role"] == "system"]
-    for message in (*system, messages[-1]):
+    for message in (*system, messages[-1]) if usual else ():
         if message["content"]:
             message["content"][-1]["cache_control"] = {"type": "ephemeral"}

@@ -12,8 +12,9 @@ from ...messages import Message, Tool, is_prefill
 from ...request import TOOL_MODES, Request
 from .. import history, schemas
 from ..hints import as_they_are
+from ..state import BREAKPOINT, CONTROL
 from ..wire import BUDGETS, Json, Path, Quirks, Target, present
-from .messages import messages_of
+from .messages import mark_kinds, messages_of
 
 
 def _level(effort: str) -> Json:
@@ -47,7 +48,7 @@ _HINTS = as_they_are(
     *("top_p", "top_k", "min_p", "typical_p", "repetition_penalty", "repeat_penalty"),
     *("seed", "random_seed", "frequency_penalty", "presence_penalty", "logit_bias"),
     *("parallel_tool_calls", "verbosity", "metadata", "prompt_cache_key", "safety_identifier"),
-    "prompt_cache_retention",
+    *("prompt_cache_retention", "prompt_cache_options"),
 )
 _ONE_SYSTEM = r"system message must be at the beginning|roles must alternate|only one system"
 _NEEDS_RESPONSES = r"(use|only\W.{0,40})\s(the )?\W?(/?v1/responses|responses api)"
@@ -60,6 +61,8 @@ def takes(target: Target) -> set[str]:
         "logprobs": quirks.logprobs,
         "prefill": target.traits.prefill if quirks.prefill == "by_model" else quirks.prefill,
         "own_images": quirks.own_images,
+        "cache": CONTROL in mark_kinds(target),
+        "breakpoint": BREAKPOINT in mark_kinds(target),
     }
     return {"name", "detail", "stop", *(name for name, has in optional.items() if has)}
 
@@ -77,8 +80,9 @@ def build(request: Request, target: Target) -> Json:
     quirks, messages, choice = target.quirks, list(request.messages), request.tool_choice
     answer_format, instruction = _answer_format(request, quirks)
     if instruction:
-        first = history.text_only(messages.pop(0), target) if messages[0].role == "system" else ""
-        messages.insert(0, Message("system", f"{first}\n\n{instruction}".lstrip()))
+        first = messages.pop(0) if messages[0].role == "system" else Message("system")
+        text = f"{history.text_only(first, target)}\n\n{instruction}".lstrip()
+        messages.insert(0, Message("system", text, state=first.state))
     sent = messages_of(messages, target)
     continuing: Json = {}
     if is_prefill(messages[-1]):

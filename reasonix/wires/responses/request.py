@@ -14,6 +14,7 @@ from ...request import TOOL_MODES, Request
 from .. import history, schemas
 from ..hints import as_they_are
 from ..openai_fields import input_audio
+from ..state import BREAKPOINT, cache_marks_of, marked_content
 from ..wire import Json, Path, Quirks, Target, present
 
 #: Items that go back as they came. Their vendor ran them, and they hold all that there is to them.
@@ -24,12 +25,12 @@ CONTAINER_ITEMS = {"code_interpreter_call", "shell_call", "shell_call_output"}
 
 _HINTS = as_they_are(
     *("top_p", "parallel_tool_calls", "truncation", "metadata", "reasoning"),
-    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "safety_identifier"),
 )
 
 
 def takes(target: Target) -> set[str]:
-    return {"search", "logprobs", "detail"}
+    return {"search", "logprobs", "detail", "breakpoint"}
 
 
 def hints(request: Request, target: Target) -> dict[str, Path]:
@@ -45,7 +46,12 @@ def build(request: Request, target: Target) -> Json:
         )
     messages, choice, effort = request.messages, request.tool_choice, request.effort
     quirks, extra, instructions = target.quirks, request.extra or {}, ""
-    if messages[0].role == "system" and len(messages) > 1:
+    # The field for instructions cannot hold a cache mark.
+    if (
+        messages[0].role == "system"
+        and messages[1:]
+        and not cache_marks_of(messages[0], BREAKPOINT)
+    ):
         instructions, messages = history.text_only(messages[0], target), messages[1:]
     text = None
     if request.schema is not None and request.tools and not quirks.schema_with_tools:
@@ -103,11 +109,22 @@ def _items(messages: Sequence[Message], target: Target, kinds: set[str]) -> Iter
             text = history.result_text(message, flagged=False)
             output = _content([*filter(None, [text]), *history.media_of(message)], target)
             call_id, _ = ids.of_result(message)
-            yield {"type": "function_call_output", "call_id": call_id, "output": output}
+            yield {
+                "type": "function_call_output",
+                "call_id": call_id,
+                "output": _marked(output, message),
+            }
         elif message.role == "system":
-            yield {"role": "system", "content": history.text_only(message, target)}
+            yield {
+                "role": "system",
+                "content": _marked(history.text_only(message, target), message),
+            }
         else:
-            yield {"role": "user", "content": _content(parts_of(message), target)}
+            yield {"role": "user", "content": _marked(_content(parts_of(message), target), message)}
+
+
+def _marked(content: Any, message: Message) -> Any:
+    return marked_content(content, message, BREAKPOINT, "input_text")
 
 
 def _assistant(

@@ -200,7 +200,7 @@ def test_deferred_tools_wait_for_the_clients_search(start):
 
 def test_content_and_settings_are_read(start):
     parts = [
-        {"type": "input_text", "text": "Look", "prompt_cache_breakpoint": {"mode": "explicit"}},
+        {"type": "input_text", "text": "Look"},
         {"type": "input_image", "image_url": "https://x.test/a.png", "detail": "high"},
         {"type": "input_file", "filename": "a", "file_data": base64.b64encode(PDF).decode()},
         {"type": "input_file", "file_url": "https://x.test/b.pdf"},
@@ -225,12 +225,7 @@ def test_content_and_settings_are_read(start):
         include=["web_search_call.action.sources"],
         store=True,
     )
-    assert ignored(response) == [
-        "include",
-        "input.web_search_call",
-        "prompt_cache_breakpoint",
-        "store",
-    ]
+    assert ignored(response) == ["include", "input.web_search_call", "store"]
     (request,) = says.requests
     media = [Image("https://x.test/a.png", detail="high"), File(PDF, name="a")]
     assert request.messages == (

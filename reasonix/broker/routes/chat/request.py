@@ -13,6 +13,7 @@ from ....wires.wire import Json
 from .. import signatures
 from ..door.fields import objects, schema_of
 from ..door.intake import SAMPLING, Intake, not_allowed, other_fields
+from ..door.marks import marked
 
 _READ_HERE = {
     "model", "messages", "stream", "stream_options", "tools", "tool_choice", "temperature", "stop",
@@ -20,14 +21,15 @@ _READ_HERE = {
     "top_logprobs",
 }  # fmt: skip
 #: The answer is the same without these, which choose how the vendor stores, routes or bills.
-_DISPENSABLE = {"store", "service_tier", "prediction", "prompt_cache_options"}
+_DISPENSABLE = {"store", "service_tier", "prediction"}
 #: Fields of a message that hold content. Any other that we do not know is the client's own.
 _CONTENT = {*MESSAGE_FIELDS, "function_call", "audio"}
 
 
 def read(asked: Json, intake: Intake) -> Request:
     search = _read_other_fields(asked, intake)
-    messages = [_message(given, intake) for given in objects(asked, "messages")]
+    given = objects(asked, "messages")
+    messages = signatures.unseal([_message(each, intake) for each in given], intake.opener)
     tools = [read_tool(tool) for tool in field(asked, "tools", list, [])]
     choice: Any = asked.get("tool_choice")
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
@@ -38,7 +40,7 @@ def read(asked: Json, intake: Intake) -> Request:
     described = field(answer_format, "json_schema", dict, {})
     wants_logprobs = field(asked, "logprobs", bool, False) or asked.get("top_logprobs")
     return Request(
-        signatures.unseal(messages, intake.opener),
+        [marked(message, each, each.get("content")) for message, each in zip(messages, given)],
         tools=tools,
         tool_choice=choice,
         temperature=asked.get("temperature"),
@@ -63,7 +65,7 @@ def _read_other_fields(asked: Json, intake: Intake) -> bool:
             intake.hint(name, value)
         elif name in intake.allowed:
             intake.extra[name] = value
-        elif name == "prompt_cache_retention":
+        elif name in ("prompt_cache_retention", "prompt_cache_options"):
             intake.hint(name, value)
         elif name in _DISPENSABLE:
             intake.ignore(name)
@@ -80,8 +82,6 @@ def _read_other_fields(asked: Json, intake: Intake) -> bool:
 def _message(given: Json, intake: Intake) -> Message:
     intake.ignore_rest(given, _CONTENT, "messages")
     known = {name: value for name, value in given.items() if name in _CONTENT}
-    if "cache_control" in known:
-        intake.ignore("cache_control")
     if isinstance(known.get("content"), list):
         known["content"] = [_part(part, intake) for part in known["content"]]
     return read_message(known)
@@ -90,7 +90,6 @@ def _message(given: Json, intake: Intake) -> Message:
 def _part(part: Any, intake: Intake) -> Any:
     if not isinstance(part, dict):
         return part
-    intake.ignore(*{"cache_control", "prompt_cache_breakpoint"}.intersection(part))
     if part.get("type") == "file" and field(part, "file", dict, {}).get("file_id"):
         return intake.stored_file(part)
     return part

@@ -23,7 +23,7 @@ from ....providers.http import HTTPProvider
 from ....providers.provider import Provider
 from ....request import Request
 from ....wires.hints import HINTS
-from ....wires.state import cache_marks_of
+from ....wires.state import BREAKPOINT, CONTROL, cache_marks_of
 from ....wires.wire import Json
 from ..signatures import Opener
 from .behind import has_name_or_detail, members_of, taken_by, without_lacking
@@ -152,7 +152,11 @@ class Intake:
         if self.opener.lost:
             self.ignore("signature")
         request = _with_extra(request, self.extra | ({HINTS: self._hints} if self._hints else {}))
-        marked = any(map(cache_marks_of, request.messages))
+        marked = {
+            need: kind
+            for need, kind in (("cache", CONTROL), ("breakpoint", BREAKPOINT))
+            if any(cache_marks_of(message, kind) for message in request.messages)
+        }
         has_chat_fields = any(map(has_name_or_detail, request.messages))
         if self._hints or marked or has_chat_fields:
             taken = taken_by(self._provider, request)
@@ -161,8 +165,7 @@ class Intake:
                 request = attrs.evolve(request, extra=(flat | self.extra) or None)
                 taken = frozenset([*flat, "name", "detail", "cache"])
             self.ignore(*(self._labels[name] for name in self._labels.keys() - taken))
-            if marked and "cache" not in taken:
-                self.ignore("cache_control")
+            self.ignore(*(kind for need, kind in marked.items() if need not in taken))
             if has_chat_fields:
                 messages = [without_lacking(m, taken, self._ignored) for m in request.messages]
                 request = attrs.evolve(request, messages=messages)

@@ -15,6 +15,7 @@ from ....wires.wire import Json, present
 from .. import signatures
 from ..door.fields import blocks, objects, required, unsupported
 from ..door.intake import Intake
+from ..door.marks import marked
 from .tools import CALLS, Toolset, call_of
 
 _OUTPUTS = ("tool_search_output", *(f"{call}_output" for call in CALLS))
@@ -34,10 +35,10 @@ def read(items: list[Json], toolset: Toolset, intake: Intake) -> Iterator[Messag
             toolset.add(objects(item, "tools"), loaded=True)
         elif kind in _OUTPUTS:
             yield from turn.end()
-            yield _result(item, toolset, intake)
+            yield marked(_result(item, toolset, intake), {}, item.get("output"))
         elif kind == "message" and item.get("role") != "assistant":
             yield from turn.end()
-            yield _message(item, intake)
+            yield marked(_message(item, intake), {}, item.get("content"))
         else:
             if turn.is_over_at(kind):
                 yield from turn.end()
@@ -155,8 +156,6 @@ def _result(item: Json, toolset: Toolset, intake: Intake) -> Message:
 
 def _part(part: Json, intake: Intake) -> Part:
     kind = part.get("type")
-    if part.get("prompt_cache_breakpoint"):
-        intake.ignore("prompt_cache_breakpoint")
     if kind in ("input_text", "output_text", "text"):
         return field(part, "text", str, "")
     if kind == "refusal":

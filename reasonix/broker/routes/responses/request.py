@@ -19,7 +19,7 @@ _READ_HERE = {
     "model", "input", "instructions", "stream", "stream_options", "tools", "tool_choice", "text",
     "temperature", "max_output_tokens", "reasoning", "include", "top_logprobs",
 }  # fmt: skip
-_HINTS = {*SAMPLING, "truncation", "prompt_cache_retention"}
+_HINTS = {*SAMPLING, "truncation", "prompt_cache_retention", "prompt_cache_options"}
 #: Without these the answer would be another, so they are passed on or refused.
 _POWERS = ("previous_response_id", "conversation", "prompt", "background", "moderation")
 _LOGPROBS = "message.output_text.logprobs"
