@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import http.client
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -21,6 +22,8 @@ from .harness import ROUNDS, peak_megabytes, report, serving
 WORD = "zq"
 #: A stream is on time if no chunk is later than this, in seconds, by the clock of its first.
 LATE = 0.25
+#: The rate at which we look for the most streams. There, a 503 counts as a late stream.
+SLOW = 5
 
 _TENSORZERO = """
 import sys
@@ -103,6 +106,9 @@ async def _client(gateway, door, script, requests, delay):
         answer, times = bytearray(), []
         while not answer.endswith(b"\r\n0\r\n\r\n"):
             data = await asyncio.wait_for(reader.read(2**20), 120)
+            if not answer and data.startswith(b"HTTP/1.1 503") and script.get("rate") == SLOW:
+                writer.close()
+                return math.inf
             assert data and (answer or data.startswith(b"HTTP/1.1 200")), data
             answer += data
             times += [time.monotonic()] * data.count(f'"{WORD}"'.encode())
@@ -164,9 +170,11 @@ def cpu(url, rounds=ROUNDS):
 def on_time(url):
     most = 0
     with ours(url) as broker:
-        for streams in (250, 500, 750, 1000, 1250, 1500):
-            # They begin over 5 s and last 15 s, so all are open for 10 s.
-            _, late = _load(broker, {"chunks": 75, "rate": 5}, clients=streams, ramp=5)
+        for streams in (250, 500, 750, 1000):
+            # They begin at 50 a second, and are then all open for 10 s.
+            ramp = streams / 50
+            script = {"chunks": int((ramp + 10) * SLOW), "rate": SLOW}
+            _, late = _load(broker, script, clients=streams, ramp=ramp)
             punctual = sum(seconds <= LATE for seconds in late)
             figures = f"{punctual} on time, the latest chunk {max(late) * 1000:.0f} ms late"
             report(f"{streams} streams at 5 chunks a second", figures)

@@ -14,7 +14,7 @@ from typing import Any
 from ...errors import ConfigError
 from ...formats import database
 from ..limits import Limits
-from ..tokens import Token, changed_scope, read_token
+from ..tokens import MASTER, Token, changed_scope, read_token
 from .store import Charge, Cost, Lease, StoreDown, Verdict, limit_in_units, to_dollars, to_units
 
 FORMAT = database.Format(
@@ -115,7 +115,9 @@ class SQLiteStore:
     def admit(self, lease: Lease) -> Verdict:
         token = lease.token
         if (token.budget, token.spend, token.per_minute, token.streams) == (None,) * 4:
-            self._rows("SELECT 1 FROM tokens LIMIT 0")  # It must be up all the same.
+            # Each statement gives up the GIL while others wait for our lock, so we run few.
+            if token.name == MASTER:  # Any other was just found here, so the store is up.
+                self._rows("SELECT 1 FROM tokens LIMIT 0")
             return Verdict()
         with self._writing() as db:
             now, mine = time.time(), [token.digest]
