@@ -7,6 +7,7 @@ import contextlib
 import sys
 import threading
 
+from ..transport.cancel import TellingEvent
 from .http.error import HTTPError, busy
 from .limits import Limits
 
@@ -112,7 +113,7 @@ class Job:
     def __init__(self, workload: Workload, token: str) -> None:
         self.token = token
         self.size = 0
-        self.cancel = threading.Event()
+        self.cancel: threading.Event = TellingEvent()
         self._workload = workload
 
     def make_room(self, size: int) -> None:

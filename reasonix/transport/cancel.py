@@ -26,6 +26,19 @@ def event_or_new(cancel: threading.Event | None) -> threading.Event:
     return cancel
 
 
+class TellingEvent(threading.Event):
+    """An event of our own. It tells the watcher when it is set, and so needs no polling."""
+
+    def set(self) -> None:
+        super().set()
+        watcher().hurry()
+
+
+def tells_watcher(cancel: threading.Event) -> bool:
+    event = bare(cancel)
+    return event.tells if isinstance(event, LinkedEvent) else isinstance(event, TellingEvent)
+
+
 class LinkedEvent(threading.Event):
     """An event that also counts as set once `parent` is, or after `seconds`.
 
@@ -39,6 +52,7 @@ class LinkedEvent(threading.Event):
         super().__init__()
         self.parent = parent
         self.terms = terms_of(parent)
+        self.tells = tells_watcher(parent)
         self._deadline = math.inf if seconds is None else time.monotonic() + seconds
         self._sleepers: set[queue.SimpleQueue[None]] = set()
         self._stopped = False
@@ -47,6 +61,8 @@ class LinkedEvent(threading.Event):
         """This takes no lock, so a finalizer may call it."""
         self._stopped = True
         self._wake()
+        if self.tells:
+            watcher().hurry()
 
     def clear(self) -> None:
         self._stopped = False

@@ -37,6 +37,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from ..errors import ConnectError, ProtocolError, ReasonixError, StreamInterruptedError
 from ..imports import importing
 from .attempt import Attempt
+from .cancel import tells_watcher
 from .handoff import Handoff
 from .retry import cancelled, out_of_time
 from .sessions import Sessions
@@ -186,7 +187,8 @@ class Exchange(Generic[T]):
         trace, outcome = None, None
         try:
             try:
-                watcher().add(self._check, self._cancel.is_set)
+                flag = None if tells_watcher(self._cancel) else self._cancel.is_set
+                watcher().add(self._check, flag)
                 new_reader = _reader_class()
             except (OSError, RuntimeError, ImportError) as error:
                 raise ConnectError(f"cannot call {self._name}: {error}") from error

@@ -23,6 +23,7 @@ from ..errors import (
 from ..messages import calls_of
 from ..observe import log, summary
 from ..results import Reply, Result
+from ..transport.cancel import TellingEvent
 from . import limits, records
 from .errors import StoreError
 from .follower import lost
@@ -46,7 +47,7 @@ class Producer:
         #: Its ``linger`` is too short to wait for the next round.
         self.impatient = False
         self._store = store
-        self._cancel = threading.Event()
+        self._cancel = TellingEvent()
         self._reason: ReasonixError | None = None
         self._failure: ReasonixError | None = None
         self._encoder = records.Encoder()

@@ -1,0 +1,46 @@
+import threading
+
+import pytest
+
+from reasonix.testing import hang
+from reasonix.transport import watcher as module
+from reasonix.transport.cancel import LinkedEvent, TellingEvent
+from reasonix.transport.terms import with_terms
+
+from ..observe import PATIENCE, eventually, our_threads
+
+
+@pytest.fixture
+def watcher(monkeypatch):
+    """A watcher whose slow round never comes, so that only a flag or the alarm can move it."""
+    monkeypatch.setattr(module, "SLOW_TICKS", 10**6)
+    monkeypatch.setattr(module, "_by_process", {})
+    yield module.watcher()
+    module.watcher().hurry()
+    eventually(lambda: not our_threads())
+
+
+@pytest.mark.parametrize("which", ["parent", "link"])
+def test_an_event_of_our_own_wakes_a_dozing_watcher(watcher, server, which):
+    parent = TellingEvent()
+    link = LinkedEvent(with_terms(parent))
+    server.play(["a", hang()])
+    with server.connect() as provider:
+        stream = provider.stream("hi", cancel=link)
+        next(stream)
+        eventually(lambda: watcher._dozing and not watcher._flags)
+        (parent if which == "parent" else link).set()
+        assert server.disconnected.wait(PATIENCE)
+
+
+def test_a_callers_event_is_seen_though_the_watcher_was_dozing(watcher, server):
+    server.play(["a", hang()])
+    cancel = threading.Event()
+    with server.connect() as provider:
+        ours = provider.stream("hi", cancel=TellingEvent())
+        eventually(lambda: watcher._dozing)
+        theirs = provider.stream("hi", cancel=cancel)
+        next(theirs)
+        cancel.set()
+        assert server.disconnected.wait(PATIENCE)
+        ours.close()
