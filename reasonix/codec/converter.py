@@ -13,6 +13,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import json
 import pathlib
 import uuid
@@ -63,6 +64,8 @@ def structure(value: Any, annotation: Any) -> Any:
     bare = unwrap(annotation)[0]
     if bare is Any or bare is object:
         return copy.deepcopy(value)  # A tool that changes its argument must not change history.
+    if is_choice(bare):  # cattrs would hash every option of a Literal, for each value.
+        return _choice(value, bare)
     return converter.structure(value, bare)
 
 
@@ -150,8 +153,19 @@ def _scalar(value: Any, cls: Any) -> Any:
     raise expected(what, value)
 
 
+@functools.lru_cache(maxsize=128)
+def _members_by_text(cls: Any) -> dict[str, Any]:
+    return {member.value: member for member in cls if type(member.value) is str}
+
+
 def _choice(value: Any, annotation: Any) -> Any:
-    options = get_args(annotation) or list(annotation)
+    literals = get_args(annotation)
+    if type(value) is str:  # Long lists are of strings, and the search below is slow.
+        with contextlib.suppress(ValueError, KeyError):
+            if literals:
+                return literals[literals.index(value)]
+            return _members_by_text(annotation)[value]
+    options = literals or list(annotation)
     for option in options:
         if same(value, unstructure(option)):
             return option

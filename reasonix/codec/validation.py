@@ -67,7 +67,6 @@ def _has_dependents(value: dict[str, Any], rule: dict[str, Any]) -> bool:
 # For each keyword that holds no schema: the kind that it applies to, if only one, and its test.
 _CHECKS: dict[str, tuple[str | None, Callable[[Any, Any], bool]]] = {
     "type": (None, _has_type),
-    "enum": (None, lambda value, rule: any(same(value, option) for option in rule)),
     "const": (None, same),
     "minimum": ("number", lambda value, rule: value >= rule),
     "maximum": ("number", lambda value, rule: value <= rule),
@@ -115,6 +114,10 @@ class Validator:
             return [("", "has a string that is too long to be checked against its pattern")]
 
 
+def _demand(keyword: str, rule: Any) -> str:
+    return f"must satisfy {json.dumps({keyword: rule}):.500}"
+
+
 class _Verdict:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
@@ -126,7 +129,7 @@ class _Verdict:
             self.problems.append((path, what))
 
     def broke(self, keyword: str, rule: Any) -> None:
-        self.add(f"must satisfy {json.dumps({keyword: rule}):.500}")
+        self.add(_demand(keyword, rule))
 
     def include(self, other: _Verdict, key: str | int | None = None) -> None:
         """Add the verdict on this same value, or on its item `key`."""
@@ -144,6 +147,7 @@ class _Check:
         self._early_draft = early_draft
         self._budget = Budget()
         self._referred: dict[tuple[int, int], _Verdict] = {}
+        self._enums: dict[int, tuple[frozenset[Any], str]] = {}
 
     def verdict(self, value: Any, node: Any) -> _Verdict:
         verdict = _Verdict()
@@ -177,8 +181,18 @@ class _Check:
                 kind, test = _CHECKS[keyword]
                 if kind in (None, kind_of(value)) and not test(value, rule):
                     verdict.broke(keyword, rule)
+            elif keyword == "enum":
+                self._enum(value, rule, verdict)
             elif keyword == "pattern" and isinstance(value, str) and not self._finds(rule, value):
                 verdict.broke(keyword, rule)
+
+    def _enum(self, value: Any, rule: list[Any], verdict: _Verdict) -> None:
+        """A long list of options is gone through once, however many values meet it."""
+        if id(rule) not in self._enums:
+            self._enums[id(rule)] = frozenset(map(_hashable, rule)), _demand("enum", rule)
+        options, demand = self._enums[id(rule)]
+        if _hashable(value) not in options:
+            verdict.add(demand)
 
     def _combined(self, value: Any, node: dict[str, Any], verdict: _Verdict) -> None:
         for part in node.get("allOf", ()):

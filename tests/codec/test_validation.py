@@ -1,12 +1,14 @@
+import enum
 import functools
 import pickle
+from typing import Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from reasonix import ConfigError
-from reasonix.codec import pattern, validation
+from reasonix.codec import converter, pattern, validation
 from reasonix.codec.schema_guided import with_strings_decoded
 from reasonix.codec.validation import Validator
 from reasonix.codec.validation_rules import KINDS
@@ -143,6 +145,25 @@ def test_a_recursive_union_is_checked_in_linear_work(monkeypatch, leaf, fitting)
     made, verdict = [], validation._Verdict
     monkeypatch.setattr(validation, "_Verdict", lambda: made.append(1) or verdict())
     assert fits(schema, tree) == fitting and len(made) < 60 * 15
+
+
+def test_a_long_enum_is_gone_through_once_for_many_values(monkeypatch):
+    options = [f"option {number}" for number in range(500)]
+    validator = Validator({"items": {"enum": options}}, "it")
+    seen, hashable = [], validation._hashable
+    monkeypatch.setattr(validation, "_hashable", lambda value: seen.append(1) or hashable(value))
+    assert [path for path, _ in validator.problems([*options, "another"])] == ["[500]"]
+    assert len(seen) == 500 + 501
+
+
+@pytest.mark.parametrize("kind", ["Literal", "Enum"])
+def test_a_long_choice_in_a_type_is_not_converted_for_each_value(monkeypatch, kind):
+    texts = [f"{kind} {number}" for number in range(200)]
+    choice = Literal[tuple(texts)] if kind == "Literal" else enum.Enum("E", zip(texts, texts))
+    seen, unstructure = [], converter.unstructure
+    monkeypatch.setattr(converter, "unstructure", lambda v: seen.append(1) or unstructure(v))
+    made = converter.structure(texts, list[choice])
+    assert made == (texts if kind == "Literal" else list(choice)) and not seen
 
 
 def test_a_value_that_would_take_too_long_is_a_problem(monkeypatch):
