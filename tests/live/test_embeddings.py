@@ -61,6 +61,7 @@ def test_a_text_that_is_too_long_is_an_overflow(embedder):
         embedder.embed(["short", "word " * 50_000])
 
 
+@pytest.mark.timeout(900)  # It embeds the whole manual.
 def test_the_example_finds_the_right_page_of_the_manual(embedder):
     example = runpy.run_path(str(ROOT / "examples/ask_folder.py"))
     found = list(example["passages"](ROOT / "docs"))
