@@ -7,6 +7,7 @@ such imports are made under this lock, and a fork waits for it.
 from __future__ import annotations
 
 import contextlib
+import logging  # noqa: F401  (See below.)
 import os
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from .errors import ConnectError
 
 importing = threading.RLock()
 
+# A fork takes the lock that was registered last first. Imports need logging's lock, so that must be
+# registered before ours: else a fork would hold it while waiting for them.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=importing.acquire,

@@ -124,3 +124,28 @@ reasonix.Agent(model).run("hi")
 def test_a_first_request_imports_nothing_that_a_fork_could_interrupt(server):
     server.play("hi")
     assert run(IMPORTS, server) == []
+
+
+FORK_IN_AN_IMPORT = """
+from reasonix.imports import importing
+import logging, os, threading
+
+inside, forking = threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+def late_import():
+    with importing:
+        inside.set()
+        forking.wait()
+        logging.getLogger("as.urllib3.does")
+
+threading.Thread(target=late_import).start()
+inside.wait()
+if not (child := os.fork()):
+    os._exit(0)
+assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+def test_a_fork_that_waits_for_an_import_does_not_keep_it_from_logging():
+    subprocess.run([sys.executable, "-Wignore", "-c", FORK_IN_AN_IMPORT], check=True, timeout=60)
