@@ -84,7 +84,7 @@ def test_commands(page, monkeypatch):
 def test_help_texts_are_the_programs(capsys, monkeypatch):
     def words(text):  # Python versions differ in headings, wrapping and repeated metavars.
         text = re.sub(r"optional arguments:|options:", "", text)
-        return "".join(re.sub(r"(-\w) \S+, --", r"\1, --", text).split())
+        return "".join(re.sub(r"(-[\w-]+) \S+, --", r"\1, --", text).split())
 
     monkeypatch.setenv("COLUMNS", "96")
     for block in blocks("command.rst", "text"):
