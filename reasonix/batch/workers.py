@@ -22,6 +22,7 @@ from ..request import Request
 from ..results import Outcome, Result
 from ..routing.pacing import Pacer
 from ..transport.cancel import LinkedEvent
+from ..transport.threads import start_daemon
 from ..transport.watcher import TICK
 from .answers import check_explained, is_empty
 from .journal import Journal, JournalError, RowId
@@ -136,16 +137,7 @@ class Workers:
             yield from (self._ready[index] for index in range(first, max(paid) + 1))
 
     def _start_worker(self) -> None:
-        run = contextvars.copy_context().run
-        thread = threading.Thread(
-            target=run, args=(self._work,), name="reasonix-batch", daemon=True
-        )
-        try:
-            if sys.is_finalizing():  # Before Python 3.12, start() would wait for ever.
-                raise RuntimeError("the interpreter is shutting down")
-            thread.start()
-        except RuntimeError as error:
-            raise ConnectError(f"cannot start the batch's workers: {error}") from error
+        thread = start_daemon(self._work, "reasonix-batch", "start the batch's workers")
         self._threads.append(thread)
 
     def _shut_down(self) -> None:

@@ -26,7 +26,6 @@ A consumer that is a `Relay` does the reader's work itself, and the cut is what 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import math
 import sys
@@ -42,6 +41,7 @@ from .handoff import Handoff
 from .retry import cancelled, out_of_time
 from .sessions import Sessions
 from .terms import Relay, terms_of
+from .threads import start_daemon
 from .watcher import watcher
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Exchange(Generic[T]):
             if relay is not None and self._sessions.given is None:
                 yield from self._read_here(relay)
                 return
-            self._start()
+            start_daemon(self._run, "reasonix-reader", f"call {self._name}")
             self._take()
             yield None
             while (batch := self._take()) is not None:
@@ -104,16 +104,6 @@ class Exchange(Generic[T]):
             self._abandoned = True
             if not self._ended:
                 watcher().hurry()
-
-    def _start(self) -> None:
-        run = contextvars.copy_context().run
-        reader = threading.Thread(target=run, args=[self._run], name="reasonix-reader", daemon=True)
-        try:
-            if sys.is_finalizing():  # Before Python 3.12, start() would wait for ever.
-                raise RuntimeError("the interpreter is shutting down")
-            reader.start()
-        except RuntimeError as error:
-            raise ConnectError(f"cannot call {self._name}: {error}") from error
 
     def _take(self) -> list[T] | None:
         if sys.is_finalizing():  # The reader will never run again.
