@@ -8,10 +8,8 @@ it. The winner's stream is then read by the caller, like any other.
 from __future__ import annotations
 
 import contextlib
-import contextvars
+import functools
 import queue
-import sys
-import threading
 import time
 from collections.abc import Generator
 from typing import NamedTuple
@@ -21,6 +19,7 @@ from ..chunks import Chunk
 from ..errors import ConnectError, CostLimitError, ReasonixError
 from ..request import Request
 from ..transport.cancel import LONGEST_SLEEP
+from ..transport.threads import start_daemon
 from .lineup import Attempt, Lineup
 
 
@@ -122,14 +121,10 @@ class Race:
         attempt.detach()
         racer = _Racer(attempt)
         self._running.append(racer)
-        run = contextvars.copy_context().run
-        work = (racer.run, self._request, self._reports)
+        work = functools.partial(racer.run, self._request, self._reports)
         try:
-            if sys.is_finalizing():  # Before Python 3.12, start() would wait for ever.
-                raise RuntimeError("the interpreter is shutting down")
-            threading.Thread(target=run, args=work, name="reasonix-hedge", daemon=True).start()
-        except RuntimeError as error:
-            racer.error = ConnectError(f"cannot call {attempt.member.provider.name}: {error}")
-            racer.error.__cause__ = error
+            start_daemon(work, "reasonix-hedge", f"call {attempt.member.provider.name}")
+        except ConnectError as error:
+            racer.error = error
             self._reports.put(racer)
         return True
