@@ -144,8 +144,6 @@ def _each(items: Iterable[tuple[str, Any, Any]], problems: list[tuple[str, str]]
 
 
 def _scalar(value: Any, cls: Any) -> Any:
-    if issubclass(cls, enum.Enum):  # Class dispatch sends an enum of str or int here.
-        return _choice(value, cls)
     what, fits, make = SCALARS[cls]
     if fits(value):
         with contextlib.suppress(ValueError, ArithmeticError):
@@ -272,9 +270,8 @@ def is_choice(annotation: Any) -> bool:
     return getattr(cls, "_name", "") == "Literal" or isinstance(cls, enum.EnumMeta)
 
 
-for _cls in (*SCALARS, enum.Enum):
+for _cls in SCALARS:
     converter.register_structure_hook(_cls, _scalar)
-converter.register_structure_hook_func(is_choice, _choice)
 converter.register_structure_hook_func(lambda t: origin_of(t) in UNIONS, _union)
 converter.register_structure_hook_func(lambda t: origin_of(t) in ARRAYS, _array)
 converter.register_structure_hook_func(lambda t: origin_of(t) in MAPPINGS, _mapping)
