@@ -110,8 +110,9 @@ print(*sys.modules)
 """
 ROOMS = (
     r"(agent|batch|broker|cli|codec|mcp|otel|routing|testing|web)\b|catalog\.(table|entries)"
-    r"|providers\.(auth_tokens|background|batches|cloud|counting|embedding|remote|texts)"
-    r"|wires\.(batch|bedrock|counting|embeddings|vertex)|transport\.(trace|framing\.aws)"
+    r"|providers\.(auth_tokens|background|batches|cloud|counting|embedding|listing|remote|texts)"
+    r"|wires\.(anthropic|batch|bedrock|counting|embeddings|gemini|responses|vertex)"
+    r"|transport\.(trace|framing\.aws)"
     r"|(asyncio|botocore|cattrs|opentelemetry|sqlite3|tqdm)\b"
 )
 

@@ -10,7 +10,7 @@ import attrs
 
 from ..errors import ConfigError
 from ..providers.auth import Auth
-from ..wires import WIRES
+from ..wires import wire_named
 from ..wires.wire import Wire
 from . import urls
 from .options import Options, check_place
@@ -81,7 +81,7 @@ def bedrock(typed: str | None, options: Options, environ: Mapping[str, str]) -> 
 def vertex(
     model: str, typed: str | None, options: Options, environ: Mapping[str, str], keyed: bool
 ) -> Address:
-    wire, publisher = attrs.evolve(WIRES["gemini"], models=None), "google"
+    wire, publisher = attrs.evolve(wire_named("gemini"), models=None), "google"
     if model.lower().startswith("claude-"):
         from ..wires.vertex import CLAUDE
 

@@ -13,7 +13,7 @@ BROKER = "broker"
 
 @attrs.frozen
 class Preset:
-    #: A key of WIRES, or BROKER.
+    #: A name that `wire_named` takes, or BROKER.
     wire: str
     #: A bare path means that each user has a host of their own.
     url: str

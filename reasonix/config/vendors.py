@@ -21,7 +21,7 @@ from ..providers.endpoint import Endpoint
 from ..providers.http import HTTPProvider
 from ..providers.provider import Provider
 from ..transport.client import Client
-from ..wires import WIRES
+from ..wires import wire_named
 from ..wires.wire import Target
 from . import clouds, urls
 from .file import Config, OwnEndpoint
@@ -101,7 +101,7 @@ def _address(
         has_bearer = options.bearer is not None or own.bearer_variable
         keyed = bool(options.api_key or (_has_env_key(own, options) and not has_bearer))
         return clouds.vertex(model, typed, options, environ, keyed)
-    wire = WIRES[own.preset.wire]
+    wire = wire_named(own.preset.wire)
     if own.vendor == "voyage":
         from ..wires.embeddings import no_chat
 

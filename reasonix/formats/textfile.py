@@ -21,15 +21,16 @@ _BOMS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 
-_NON_ASCII_WORD = re.compile(r"(?<![A-Za-z])[A-Za-z]*[^\0-\x7f][A-Za-z\x80-\U0010ffff]*")
+# The patterns are compiled when first used: these take milliseconds, and few programs need them.
+_NON_ASCII_WORD = r"(?<![A-Za-z])[A-Za-z]*[^\0-\x7f][A-Za-z\x80-\U0010ffff]*"
 #: What Western text puts between words, and what it puts only before or after one.
-_BETWEEN = re.compile("[\xa0\xad«»‘’“”–—…•·´€®™©°×]")
+_BETWEEN = "[\xa0\xad«»‘’“”–—…•·´€®™©°×]"
 _BEFORE, _AFTER = "¿¡„‚‹£¥§±µ¼½¾", "›¢£¥ªº¹²³¼½¾†‡‰"
 _QUOTES = "\xa0«»‘’“”„…–—"
 _LETTER = "À-ÖØ-öø-ÿŠšŒœŽžŸ"
-_WESTERN_WORD = re.compile(rf"(?!.*[{_LETTER}]{{4}})(?=.*[A-Za-z])[A-Za-z{_LETTER}]+|º[CF]|(.)\1*|")
+_WESTERN_WORD = rf"(?!.*[{_LETTER}]{{4}})(?=.*[A-Za-z])[A-Za-z{_LETTER}]+|º[CF]|(.)\1*|"
 #: Western words that have no plain letter: Icelandic ones, and a language's extra letters.
-_WITHOUT_PLAIN_LETTERS = re.compile(f"[Þþ][{_LETTER}]{{1,2}}|[ÄÖÜäöüß]+|[ÅÄÖÆØåäöæø]+")
+_WITHOUT_PLAIN_LETTERS = f"[Þþ][{_LETTER}]{{1,2}}|[ÄÖÜäöüß]+|[ÅÄÖÆØåäöæø]+"
 
 
 def encoding_of(file: BinaryIO) -> str:
@@ -71,7 +72,7 @@ def _reads_as_western(file: BinaryIO) -> bool:
     """Other scripts come out as words of accents alone, or with signs between their letters."""
     words = odd = 0
     while words < 10_000 and (block := file.read(2**16)):
-        for word in _NON_ASCII_WORD.findall(block.decode("cp1252", "replace")):
+        for word in re.findall(_NON_ASCII_WORD, block.decode("cp1252", "replace")):
             words += 1
             odd += not _is_western(word)
     return odd * 5 <= words
@@ -79,12 +80,12 @@ def _reads_as_western(file: BinaryIO) -> bool:
 
 def _is_western(word: str) -> bool:
     unquoted = word.strip(_QUOTES)
-    if _WITHOUT_PLAIN_LETTERS.fullmatch(unquoted):
+    if re.fullmatch(_WITHOUT_PLAIN_LETTERS, unquoted):
         return True
     if re.search(f"[{_LETTER}]", word) and not re.search("[A-Za-z]", word):
         return len(unquoted) == 1  # More would be a Chinese character, or a Russian word.
-    parts = [part.lstrip(_BEFORE).rstrip(_AFTER) for part in _BETWEEN.split(word)]
-    return all(map(_WESTERN_WORD.fullmatch, parts))
+    parts = [part.lstrip(_BEFORE).rstrip(_AFTER) for part in re.split(_BETWEEN, word)]
+    return all(re.fullmatch(_WESTERN_WORD, part) for part in parts)
 
 
 def decode(data: bytes) -> str:

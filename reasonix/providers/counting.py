@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import APIError, ConfigError, ProtocolError
 from ..request import Request
-from ..wires import WIRES, counting
+from ..wires import counting, wire_named
 from ..wires.body import Prepared, encode, prepare
 from .documents import fetch
 
@@ -50,9 +50,9 @@ def _countable(provider: HTTPProvider, request: Request) -> Prepared:
     prepared = provider.prepare(request)
     other = None
     if prepared.wire.name == "chat" and provider.catalog == "openai":
-        other = WIRES["responses"]
+        other = wire_named("responses")
     elif provider.service == "llamacpp":
-        other = WIRES["messages"]
+        other = wire_named("messages")
     if other is None:
         return prepared
     try:

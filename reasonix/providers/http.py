@@ -19,14 +19,13 @@ from ..request import Request
 from ..results import Embeddings, Reply
 from ..transport.call import Call, Head
 from ..transport.client import Client
-from ..wires import WIRES
+from ..wires import wire_named
 from ..wires.body import Prepared, encode, overlap_of, prepare
 from ..wires.decoder import TurnDecoder
 from ..wires.switch import wire_for
 from ..wires.turn import Turn
 from ..wires.wire import Json, Target, Wire
 from .endpoint import Endpoint
-from .listing import list_models
 from .provider import Provider
 from .reading import Reading
 
@@ -68,7 +67,7 @@ class HTTPProvider(Provider):
         context_window: int | None = None,
     ) -> None:
         self.name = endpoint.name
-        self.wire = WIRES[wire] if isinstance(wire, str) else wire
+        self.wire = wire_named(wire) if isinstance(wire, str) else wire
         self.target = target  # Replaced when a refusal teaches us a quirk.
         self.endpoint = endpoint
         self.client = client
@@ -130,6 +129,9 @@ class HTTPProvider(Provider):
     def models(self) -> list[str]:
         if self.wire.models is None:
             return super().models()
+        with imports.for_a_call(self.name):
+            from .listing import list_models
+
         return list_models(self.client, self.endpoint, self.wire.models)
 
     def close(self) -> None:

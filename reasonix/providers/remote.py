@@ -21,7 +21,7 @@ from ..transport.call import Call
 from ..transport.cancel import LinkedEvent
 from ..transport.client import Client
 from ..transport.terms import without_terms
-from ..wires import WIRES
+from ..wires import wire_named
 from . import remote_protocol as protocol
 from .documents import fetch
 from .endpoint import Endpoint
@@ -130,7 +130,7 @@ class RemoteProvider(Provider):
         return self._takes
 
     def models(self) -> list[str]:
-        read = WIRES["chat"].models
+        read = wire_named("chat").models
         assert read is not None
         return list_models(self._client, self._endpoint, read)
 

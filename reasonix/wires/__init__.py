@@ -1,10 +1,20 @@
 """Vendors' protocols: requests to bodies, events to chunks. No socket, thread or clock."""
 
-from . import anthropic, chat, gemini, responses
+from __future__ import annotations
 
-WIRES = {
-    "chat": chat.WIRE,
-    "responses": responses.WIRE,
-    "messages": anthropic.WIRE,
-    "gemini": gemini.WIRE,
-}
+import importlib
+from typing import TYPE_CHECKING
+
+from ..imports import importing
+
+if TYPE_CHECKING:
+    from .wire import Wire
+
+_PACKAGES = {"chat": "chat", "responses": "responses", "messages": "anthropic", "gemini": "gemini"}
+
+
+def wire_named(name: str) -> Wire:
+    """Import a wire. Most programs speak one, and should not wait for the others."""
+    with importing:
+        wire: Wire = importlib.import_module(f".{_PACKAGES[name]}", __name__).WIRE
+    return wire

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+
 import attrs
 
 from ..messages import Message, parts_of
 from ..request import Request
-from . import responses
+from . import wire_named
 from .wire import Json, Target, Wire
 
 
 def wire_for(wire: Wire, request: Request, target: Target) -> Wire:
     """Return the wire that `request` takes, of a provider whose own is `wire`."""
-    return _SWITCHED if wire.name == "chat" and _needs_responses(request, target) else wire
+    return _switched() if wire.name == "chat" and _needs_responses(request, target) else wire
 
 
 def _needs_responses(request: Request, target: Target) -> bool:
@@ -31,7 +33,7 @@ def _needs_responses(request: Request, target: Target) -> bool:
 
 def _build(request: Request, target: Target) -> Json:
     messages = [_with_name_as_text(message) for message in request.messages]
-    return responses.WIRE.build(attrs.evolve(request, messages=messages), target)
+    return wire_named("responses").build(attrs.evolve(request, messages=messages), target)
 
 
 def _with_name_as_text(message: Message) -> Message:
@@ -42,13 +44,12 @@ def _with_name_as_text(message: Message) -> Message:
     return attrs.evolve(message, name=None, content=[*label, *parts_of(message)])
 
 
-_SWITCHED = attrs.evolve(
-    responses.WIRE,
-    build=_build,
-    sampling={
+@functools.cache
+def _switched() -> Wire:
+    sampling = {
         "reasoning_effort": ("reasoning", "effort"),
         "verbosity": ("text", "verbosity"),
         "max_completion_tokens": ("max_output_tokens",),
         "max_tokens": ("max_output_tokens",),
-    },
-)
+    }
+    return attrs.evolve(wire_named("responses"), build=_build, sampling=sampling)

@@ -18,7 +18,7 @@ from ...prices import priced
 from ...results import Reply, Usage
 from ...transport.call import Upload
 from ...transport.framing import BARE
-from ...wires import WIRES
+from ...wires import wire_named
 from ...wires.batches import Answer, Listed, Status
 from ...wires.body import Prepared, encode
 from ...wires.decoder import WRONG_SHAPE, TurnDecoder
@@ -102,7 +102,7 @@ class Service(abc.ABC):
             raise self.error(answer.error, answer.status, answer.request_id)
         turn = Turn(provider.target.vendor)
         turn.request_id = answer.request_id and self._errors.redact(answer.request_id)[:200]
-        own = provider.wire if wire == provider.wire.name else WIRES[wire]
+        own = provider.wire if wire == provider.wire.name else wire_named(wire)
         decoder = TurnDecoder(own.events(turn), self._errors)
         try:
             decoder.feed([(BARE, json.dumps(answer.body))])
