@@ -30,6 +30,11 @@ from . import estimate
 if TYPE_CHECKING:
     from .provider import Provider
 
+#: Grows in each forked child. Asking for the pid at every chunk would be a system call.
+_forks: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _forks.append(None))
+
 
 def guarded(
     provider: Provider, request: Request, cancel: threading.Event
@@ -38,7 +43,7 @@ def guarded(
     shown = _Shown(provider, request)
     account = None if provider._routes else terms_of(cancel).account
     source: Iterator[Chunk] = iter(())
-    pid, is_cancelled, usage = os.getpid(), cancel.is_set, None
+    forks, is_cancelled, usage = len(_forks), cancel.is_set, None
     try:
         if is_cancelled():
             raise cancelled(provider.name)
@@ -48,7 +53,7 @@ def guarded(
         shown.opened = True
         yield None
         while True:
-            if os.getpid() != pid:
+            if len(_forks) != forks:
                 raise ConfigError(f"this stream of {provider.name} belongs to the parent process")
             chunk = next(source, None)
             if is_cancelled():
@@ -72,7 +77,7 @@ def guarded(
         raise
     except GeneratorExit:
         watched = observe.listener is not None and not provider._routes
-        if (account is not None or watched) and os.getpid() == pid:
+        if (account is not None or watched) and len(_forks) == forks:
             usage = shown.cost(_tell(source, cancelled(provider.name), None).usage)
             observe.event("dropped", usage=usage)
         raise

@@ -127,15 +127,24 @@ class Adapter(HTTPAdapter):
     def __init__(self) -> None:
         super().__init__(pool_maxsize=MAX_IDLE_CONNECTIONS)
         self.poolmanager.pool_classes_by_scheme = _POOLS
-        self._last: tuple[Any, Any] = (None, None)
+        # Finding a URL's pool and request line is an eighth of a short call's cost. Our session's
+        # settings never change, so the last URL's are kept.
+        self._last_pool: tuple[Any, Any] = (None, None)
+        self._last_line: tuple[Any, str] = (None, "")
 
     def get_connection_with_tls_context(self, request: Any, *args: Any, **options: Any) -> Any:
-        """Finding the pool is a tenth of a short call's cost, and our session's settings stay."""
-        url, pool = self._last
+        url, pool = self._last_pool
         if url != request.url or pool.pool is None:
             pool = super().get_connection_with_tls_context(request, *args, **options)
-            self._last = request.url, pool
+            self._last_pool = request.url, pool
         return pool
+
+    def request_url(self, request: Any, proxies: Any) -> str:
+        url, line = self._last_line
+        if url != request.url:
+            line = super().request_url(request, proxies)
+            self._last_line = request.url, line
+        return line
 
     def build_response(self, req: Any, resp: Any) -> requests.Response:
         resp._original_response = None  # Else requests parses cookies twice, which we never keep.

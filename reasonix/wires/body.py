@@ -13,7 +13,7 @@ import attrs
 
 from ..errors import ConfigError
 from ..messages import Message, Tool, is_prefill
-from ..request import Request
+from ..request import Request, settings_of
 from .decoder import WRONG_SHAPE
 from .hints import HINTS, hints_of, placed
 from .history import repair
@@ -71,10 +71,10 @@ def body_of(wire: Wire, request: Request, target: Target) -> Json:
     # Without tools, "auto" and "none" mean nothing, and vendors refuse them.
     choice = request.tool_choice if request.tools or "tools" in extra else None
     tools = [_typed(tool) for tool in request.tools]
-    body = wire.build(
-        attrs.evolve(request, messages=messages, tools=tools, tool_choice=choice), target
-    )
-    body = merge(body, placed(hints, places))
+    # A copy of a request of messages alone would be the same, and costs a call 3% more.
+    if settings_of(request) or messages != list(request.messages):
+        request = attrs.evolve(request, messages=messages, tools=tools, tool_choice=choice)
+    body = merge(wire.build(request, target), placed(hints, places))
     stay = {name: value for name, value in extra.items() if name not in wire.sampling}
     return merge(merge(body, placed(extra, wire.sampling)), stay)
 

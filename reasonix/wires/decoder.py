@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import json.scanner
 from typing import Any
 
 from ..chunks import Chunk
@@ -15,7 +16,9 @@ from .wire import Events
 WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 _KEEP_ALIVES = {"", "ping", "keep-alive", "keepalive", "heartbeat"}
-_scan = json.JSONDecoder(strict=False).raw_decode
+#: ``raw_decode`` without its Python frame. Where no value begins, it raises StopIteration.
+_scan = json.scanner.make_scanner(json.JSONDecoder(strict=False))  # type: ignore[arg-type]
+_NOT_JSON = (StopIteration, ValueError, RecursionError)
 
 
 class Failure(Exception):
@@ -50,9 +53,9 @@ class TurnDecoder:
             if turn.ended:
                 return
             try:
-                event, end = _scan(data)
+                event, end = _scan(data, 0)
                 plain = end == len(data) and type(event) is dict and name not in ("error", "")
-            except (ValueError, RecursionError):
+            except _NOT_JSON:
                 plain = False
             try:
                 if plain and not event.get("error"):
@@ -128,6 +131,6 @@ class TurnDecoder:
 def _is_complete(data: str) -> bool:
     """Tell whether `data` is more than the start of a JSON value."""
     try:
-        return data.strip() == "[DONE]" or isinstance(_scan(data.strip())[0], (dict, list))
-    except (ValueError, RecursionError):
+        return data.strip() == "[DONE]" or isinstance(_scan(data.strip(), 0)[0], (dict, list))
+    except _NOT_JSON:
         return False
