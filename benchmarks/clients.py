@@ -64,5 +64,26 @@ def bare(url):
     return texts
 
 
+def bare_threaded(url):
+    """The same, read by a thread and passed through a queue: what that alone costs."""
+    import queue
+    import threading
+
+    read = bare(url)
+
+    def texts(**script):
+        handoff = queue.SimpleQueue()
+
+        def pass_on():
+            for text in read(**script):
+                handoff.put(text)
+            handoff.put(None)
+
+        threading.Thread(target=pass_on).start()
+        return iter(handoff.get, None)
+
+    return texts
+
+
 def _contents(chunks):
     return (text for chunk in chunks for c in chunk.choices if (text := c.delta.content))

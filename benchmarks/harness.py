@@ -51,7 +51,8 @@ def in_process(function, *args):
     """Return the result of a module's function, run in a fresh interpreter."""
     code = f"import json, {function.__module__} as m\n"
     code += f"print(json.dumps(m.{function.__name__}(*{args})))"
-    return json.loads(subprocess.check_output([sys.executable, "-c", code]))
+    output = subprocess.check_output([sys.executable, "-c", code])
+    return json.loads(output.splitlines()[-1])  # litellm prints advice of its own.
 
 
 def medians(function, clients, *args, rounds=ROUNDS):

@@ -10,6 +10,7 @@ import contextlib
 import faulthandler
 import gc
 import json
+import logging
 import os
 import random
 import sys
@@ -23,7 +24,7 @@ from reasonix.broker import Broker
 from .harness import TOKEN, vendor
 from .soak_routing import Stage
 
-THREADS, HANG = 64, 120
+THREADS, HANG, PROGRESS = 64, 120, 25_000
 #: The threads that belong to one stream.
 PASSING = ("reasonix-reader", "reasonix-hedge", "reasonix-run")
 #: What the server does, and what a caller that reads to the end must get.
@@ -109,6 +110,8 @@ def soak(url, seeds):
             del started[threading.get_ident()]
             with lock:
                 outcomes[outcome] += 1
+                if (done := sum(outcomes.values())) % PROGRESS == 0:
+                    print(f"{done} streams, {outcomes['WRONG']} wrong", flush=True)
 
     started = {}
     with contextlib.ExitStack() as stack:
@@ -152,6 +155,7 @@ def holdings():
 
 def main(streams=100_000, seed=1):
     first = seed * 10**7
+    logging.getLogger("reasonix").setLevel(logging.ERROR)  # Pools warn of each fault we make.
     sys.setswitchinterval(0.05)  # As the manual advises for this many threads.
     with vendor() as url:
         wrong = soak(url, range(first - 5000, first))["WRONG"]  # To warm up imports and caches.

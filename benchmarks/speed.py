@@ -44,7 +44,7 @@ def burst(url):
 
 
 def paced(url):
-    names = ["reasonix", "openai", "bare"]
+    names = ["reasonix", "openai", "bare", "bare_threaded"]
     _compare("CPU a chunk, 100 streams at 50 a second", names, 0.65, url, 100, 1, 200, 50)
 
 
