@@ -20,7 +20,7 @@ LONGEST_SLEEP = 0.1 if sys.platform == "win32" else 3600.0
 
 def event_or_new(cancel: threading.Event | None) -> threading.Event:
     if cancel is None:
-        return threading.Event()
+        return TellingEvent()
     if not (hasattr(cancel, "is_set") and hasattr(cancel, "wait")):
         raise ConfigError(f"cancel must be a threading.Event, not {type(cancel).__name__}")
     return cancel

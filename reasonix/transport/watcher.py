@@ -84,7 +84,8 @@ class Watcher:
     def _doze(self) -> bool:
         """With no flag to look at, wait for the slow round or the alarm. Tell whether we did."""
         self._dozing = True  # Before the look, so that a `hurry` after it rings the alarm.
-        if idle := bool(self._checks) and not (self._flags or self._hurried):
+        idle = bool(self._checks) and not (self._flags or self._hurried)
+        if idle:
             with contextlib.suppress(queue.Empty):
                 self._alarm.get(timeout=TICK * (SLOW_TICKS - 1))
         self._dozing = False

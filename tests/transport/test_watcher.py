@@ -44,3 +44,13 @@ def test_a_callers_event_is_seen_though_the_watcher_was_dozing(watcher, server):
         cancel.set()
         assert server.disconnected.wait(PATIENCE)
         ours.close()
+
+
+def test_a_stream_with_no_cancel_is_not_polled_and_closing_it_wakes_the_watcher(watcher, server):
+    server.play(["a", hang()])
+    with server.connect() as provider:
+        stream = provider.stream("hi")
+        next(stream)
+        eventually(lambda: watcher._dozing and not watcher._flags)
+        stream.close()
+        assert server.disconnected.wait(PATIENCE)
