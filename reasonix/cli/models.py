@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 
 from .. import catalog
 from ..config import file
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _names(args: argparse.Namespace, vendor: str) -> list[str]:
-    with options.provider_from(args, f"{vendor}/models") as provider:
+    with options.provider_from(args, f"{vendor}/models") as provider:  # Any name will do.
         return provider.models()
 
 
@@ -45,13 +44,11 @@ def _list_vendors(config: file.Config) -> None:
     rows = [("vendor", "key")]
     for vendor in {**VENDORS, **config.endpoints}:
         preset = config.endpoint(vendor).preset
-        found = [name for name in preset.key_variables if os.environ.get(name, "").strip()]
-        if found:
+        if found := options.keys_found(preset):
             rows.append((vendor, f"found in {found[0]}"))
         elif preset.key_variables:
-            rows.append(
-                (vendor, f"{'' if preset.needs_key else 'optional: '}set {preset.key_variables[0]}")
-            )
+            optional = "" if preset.needs_key else "optional: "
+            rows.append((vendor, f"{optional}set {preset.key_variables[0]}"))
         else:
             rows.append((vendor, "none is sent"))
     print_table(rows)

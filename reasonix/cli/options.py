@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import re
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..config import file
 from ..config.clouds import VENDORS
 from ..config.connect import connect
+from ..config.presets import Preset
 from ..errors import ConfigError, ReasonixError
 from ..formats import jsontext, textfile
 from ..providers.auth import EnvKey
@@ -25,8 +26,6 @@ if TYPE_CHECKING:
 
 #: The flags that say where one vendor is, and with which key.
 VENDOR_FLAGS = ("base_url", "key_env", "bearer_env", "region", "project", "reconnect")
-
-Notify = Callable[[int, ReasonixError, float], object]
 
 
 def add_server_flags(parser: argparse.ArgumentParser, *, traces: bool = True) -> None:
@@ -66,21 +65,31 @@ def provider_from(
     ref: str | None,
     *,
     announce: bool = False,
-    notify: Notify | None = None,
     timeouts: Timeouts = Timeouts(),  # noqa: B008
+    needs_key: bool = True,
 ) -> Provider:
-    return connect(
+    """With `announce`, a terminal is told of each retry."""
+    connect_with = functools.partial(
+        connect,
         ref or default_model(),
         base_url=args.base_url,
-        api_key=_from_variable("--key-env", args.key_env),
-        bearer=_from_variable("--bearer-env", args.bearer_env),
         region=args.region,
         project=args.project,
         trace=args.trace,
         reconnect=args.reconnect,
-        retry=Retry(notify=_announce if announce and sys.stderr.isatty() else notify),
+        retry=Retry(notify=_announce if announce and sys.stderr.isatty() else None),
         timeouts=timeouts,
     )
+    key = _from_variable("--key-env", args.key_env)
+    bearer = _from_variable("--bearer-env", args.bearer_env)
+    try:
+        return connect_with(api_key=key, bearer=bearer)
+    except ConfigError as error:
+        if needs_key:
+            raise
+        provider = connect_with(api_key="")  # Any other mistake is raised again.
+        note(f"a real run would stop here: {error}")
+        return provider
 
 
 def _from_variable(flag: str, name: str | None) -> EnvKey | None:
@@ -89,20 +98,12 @@ def _from_variable(flag: str, name: str | None) -> EnvKey | None:
     return EnvKey(name) if name else None
 
 
-def agent_from(
-    args: argparse.Namespace,
-    *,
-    announce: bool = True,
-    notify: Notify | None = None,
-    timeouts: Timeouts = Timeouts(),  # noqa: B008
-    **options: Any,
-) -> Agent:
-    """`notify` hears of retries and replays. `options` are further ones of the agent."""
+def agent_from(args: argparse.Namespace, provider: Provider | None = None, **options: Any) -> Agent:
+    """`options` are further ones of the agent."""
     from ..agent import Agent
 
     return Agent(
-        provider_from(args, args.model, announce=announce, notify=notify, timeouts=timeouts),
-        replay=Retry(attempts=6, notify=notify),
+        provider or provider_from(args, args.model, announce=True),
         system=args.system,
         max_tokens=args.max_tokens,
         temperature=args.temperature,
@@ -118,8 +119,10 @@ def schema_from(args: argparse.Namespace) -> dict[str, Any] | None:
 
     if short_schema.is_short(args.schema):
         return short_schema.parse(args.schema)
-    inline = args.schema.lstrip().startswith("{")
-    text, name = (args.schema, "--schema") if inline else (textfile.read(args.schema), args.schema)
+    if args.schema.lstrip().startswith("{"):
+        name, text = "--schema", args.schema
+    else:
+        name, text = args.schema, textfile.read(args.schema)
     try:
         schema = jsontext.parse(text)
     except ValueError as error:
@@ -132,20 +135,21 @@ def schema_from(args: argparse.Namespace) -> dict[str, Any] | None:
 def default_model() -> str:
     if default := file.load().default:
         return default
-    found = {
-        variable: vendor
-        for vendor, preset in reversed(VENDORS.items())
-        for variable in preset.key_variables
-        if os.environ.get(variable, "").strip()
-    }
-    if found:
-        vendor = list(found.values())[-1]
-        advice = f"Found {', '.join(reversed(found))}: try -m {vendor}/MODEL"
+    found = {vendor: keys_found(preset) for vendor, preset in VENDORS.items()}
+    variables = dict.fromkeys(name for names in found.values() for name in names)
+    if variables:
+        vendor = next(vendor for vendor, names in found.items() if names)
+        advice = f"Found {', '.join(variables)}: try -m {vendor}/MODEL"
         advice += f" (`reasonix models {vendor}` lists them)"
     else:
         advice = "Found no key: set one, such as OPENAI_API_KEY, and pass -m openai/MODEL; "
         advice += "or run a local server and pass -m ollama/MODEL"
     raise ConfigError(f"no model is chosen. {advice}. A default goes in {file.location()}.")
+
+
+def keys_found(preset: Preset) -> list[str]:
+    """Return the names of those of a vendor's variables that hold a key."""
+    return [name for name in preset.key_variables if os.environ.get(name, "").strip()]
 
 
 def _announce(attempt: int, error: ReasonixError, seconds: float) -> None:

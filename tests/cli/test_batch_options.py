@@ -69,6 +69,17 @@ def test_a_dry_run_sends_and_writes_nothing(batch, service, config, tmp_path):
     assert service.connections == 0 and not list(tmp_path.glob("out*"))
 
 
+@pytest.mark.parametrize("flags", [[], ["--vendor-batch"], ["--key-env", "OPENAI_API_KEY"]])
+def test_a_dry_run_needs_no_key_and_says_that_a_real_one_does(batch, config, monkeypatch, flags):
+    config(PRICED)
+    batch("--limit", "1")
+    monkeypatch.delenv("OPENAI_API_KEY")
+    ran = batch("--dry-run", *flags)
+    assert ran.status == 0 and "2 to do, 1 already" in ran.out and "~$" in ran.out
+    assert ran.err == "reasonix: a real run would stop here: no key: set OPENAI_API_KEY\n"
+    assert batch(*flags).status == batch("--dry-run", "--region", "eu", *flags).status == 2
+
+
 def test_a_limit_does_the_first_rows_and_the_full_run_resumes_them(batch, service, config):
     config(PRICED)
     ran = batch("--limit", "1")

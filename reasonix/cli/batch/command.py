@@ -100,8 +100,11 @@ class _Command:
         self._progress = Progress(self._total, self._ledger, streak)
         # An upload gives no output, however well it goes.
         stall = args.stall or (None if args.vendor_batch else STALL)
+        provider = options.provider_from(
+            args, args.model, timeouts=Timeouts(stall=stall), needs_key=not args.dry_run
+        )
         self._plan = Plan(
-            options.agent_from(args, announce=False, timeouts=Timeouts(stall=stall)),
+            options.agent_from(args, provider),
             prepare=lambda row: prompts.request(table.values(row)),
             output=schema,
             workers=args.workers,
