@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--text", default="{text}", help="what to embed, with placeholders; default: %(default)s"
     )
     parser.add_argument("-m", "--model", required=True, help="vendor/model, or an alias")
-    options.add_server_flags(parser)
+    options.add_server_flags(parser, streams=False)
     parser.add_argument("--dimensions", metavar="N", type=int, help="shorter vectors")
     parser.add_argument("--purpose", choices=PURPOSES, help="for models that tell them apart")
 

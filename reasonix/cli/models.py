@@ -16,7 +16,7 @@ from .terminal import harmless, note, print_table
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("vendor", nargs="?", help="a vendor, or an endpoint from the config file")
     parser.add_argument("-m", "--model", help="ask this model's server instead")
-    options.add_server_flags(parser)
+    options.add_server_flags(parser, streams=False)
     parser.add_argument("--prices", action="store_true", help="also show prices and windows")
 
 

@@ -28,16 +28,20 @@ if TYPE_CHECKING:
 VENDOR_FLAGS = ("base_url", "key_env", "bearer_env", "region", "project", "reconnect")
 
 
-def add_server_flags(parser: argparse.ArgumentParser, *, traces: bool = True) -> None:
+def add_server_flags(
+    parser: argparse.ArgumentParser, *, streams: bool = True, traces: bool = True
+) -> None:
     """Without `traces`, neither a flag, nor the environment, nor the config file starts one."""
     parser.add_argument("--base-url", metavar="URL", help="another server than the vendor's own")
     parser.add_argument("--key-env", metavar="NAME", help="the variable that holds the key")
     parser.add_argument("--bearer-env", metavar="NAME", help="or the one that holds a bearer token")
     parser.add_argument("--region", help="for bedrock and vertex")
     parser.add_argument("--project", help="for vertex")
-    parser.add_argument(
-        "--reconnect", metavar="SECONDS", type=float, help="rejoin a broker's stream for this long"
-    )
+    if streams:
+        rejoin = "rejoin a broker's stream for this long"
+        parser.add_argument("--reconnect", metavar="SECONDS", type=float, help=rejoin)
+    else:
+        parser.set_defaults(reconnect=None)
     if traces:
         parser.add_argument("--trace", metavar="FILE", help="append each request and answer to it")
     else:
