@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import json
 import sys
 from typing import Any, TextIO
@@ -18,6 +19,7 @@ from ..formats import textfile
 from ..messages import Message
 from ..results import Citation, Result
 from . import options, tools
+from .encoding import read_prompt, sure_encoding_of
 from .terminal import Screen, describe_usage, harmless, note, note_ending
 
 
@@ -63,12 +65,14 @@ def _ask(args: argparse.Namespace, agent: Agent) -> int:
 
 def _question(args: argparse.Namespace) -> Message:
     attached = [attach(source) for source in args.attach]
-    parts = [
-        " ".join(args.prompt),
-        textfile.read(args.prompt_file, sure=True) if args.prompt_file else "",
-    ]
+    parts = [" ".join(args.prompt)]
+    if args.prompt_file:
+        parts.append(read_prompt(args.prompt_file))
     if sys.stdin is not None and not sys.stdin.isatty():
-        parts.append(textfile.decode(sys.stdin.buffer.read()))
+        piped = sys.stdin.buffer.read()
+        if sure_encoding_of(io.BytesIO(piped)) is None:
+            note("the piped text is not UTF-8. It is read as Windows-1252, and may be garbled.")
+        parts.append(textfile.decode(piped))
     text = "\n\n".join(part for part in parts if part.strip())
     if not (text or attached):
         raise ConfigError("there is nothing to ask: give a prompt, or pipe one in")

@@ -186,11 +186,17 @@ def test_the_demo_shows_each_promise(cli):
 
 def test_flags_may_stand_between_words(cli, server, model, tmp_path):
     server.play("hello")
-    (tmp_path / "p").write_bytes(b"\xef\xbb\xbfA long\r\nprompt")
+    (tmp_path / "p").write_bytes(b"\xef\xbb\xbf```py\r\npass\r\n```")
     flags = ["--prompt-file", tmp_path / "p"]
     assert cli("ask", "is", *model, "-5", "cold", *flags, "--", "--really").status == 0
     sent = server.requests[0].json["messages"][0]["content"]
-    assert sent == "is -5 cold --really\n\nA long\nprompt"
+    assert sent == "is -5 cold --really\n\n```py\npass\n```"
+
+
+def test_piped_text_in_a_doubtful_encoding_is_remarked_on(cli, server, model):
+    server.play("hello")
+    assert "may be garbled" in cli("ask", *model, stdin="Отличный товар".encode("cp1251")).err
+    assert cli("ask", *model, stdin="café".encode("cp1252")) == (0, "hello\n", "")
 
 
 @pytest.mark.parametrize("words", ["ask hi --nope", "broker token list --nope", "models a b"])

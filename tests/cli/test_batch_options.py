@@ -127,6 +127,12 @@ def test_a_prompt_file_a_short_schema_and_an_encoding(batch, service):
     assert "Save it as UTF-8" in batch(*args, prompt=("--prompt-file", "prompt.txt")).err
 
 
+def test_a_prompt_file_keeps_the_fence_that_it_starts_with(batch, service):
+    Path("prompt.md").write_text("```\n{text}\n```\nRate it.\n")
+    batch("--limit", "1", prompt=("--prompt-file", "prompt.md"))
+    assert prompt_of(service.requests[0]) == "```\na\n```\nRate it."
+
+
 def test_a_workbook_keeps_its_types_and_a_models_text_is_no_formula(batch, service):
     openpyxl = pytest.importorskip("openpyxl")
     book, day = openpyxl.Workbook(), datetime.datetime(2026, 3, 1)

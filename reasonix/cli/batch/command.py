@@ -16,10 +16,10 @@ from ...batch.vendor.jobs import JobsRunning
 from ...batch.vendor.run import VendorRun
 from ...checks import check_count, check_number
 from ...errors import ConfigError, CostLimitError, ReasonixError
-from ...formats import textfile
 from ...routing.ledger import Ledger
 from ...transport.policy import Timeouts
 from .. import options
+from ..encoding import read_prompt
 from ..terminal import dollars, note
 from . import dry_run
 from .progress import Progress
@@ -84,9 +84,7 @@ class _Command:
     def __init__(self, args: argparse.Namespace) -> None:
         _check_flags(args)
         self._output, self._journal = args.output, f"{args.output}.journal"
-        text = args.prompt
-        if args.prompt_file is not None:
-            text = textfile.read(args.prompt_file, sure=True).strip()
+        text = args.prompt if args.prompt_file is None else read_prompt(args.prompt_file).strip()
         prompts, schema = Prompts(text, args.attach or (), args.input), options.schema_from(args)
         self._table = table = Table(
             args.input, prompts.names, encoding=args.encoding, sheet=args.sheet

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...errors import ConfigError
 from ...formats import jsontext, textfile
+from ..encoding import sure_encoding_of
 from .header import HEADER_WITHIN, Line, header_among, no_header
 
 MAX_CELL = 16 * 2**20
@@ -153,7 +154,7 @@ def _is_excels_text(layout: _Layout | None) -> bool:
 
 def _encoding(path: str, declared: str | None) -> str:
     with open(path, "rb") as file:
-        encoding = textfile.sure_encoding_of(file, declared)
+        encoding = sure_encoding_of(file, declared)
     if encoding is None:
         raise _wrong_encoding(path, "UTF-8, and does not read as Windows-1252")
     return encoding
