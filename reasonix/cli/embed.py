@@ -64,8 +64,7 @@ def run(args: argparse.Namespace) -> int:
         asked = [provider.name, args.dimensions, args.purpose]
         journal = stack.enter_context(contextlib.closing(Journal(path, asked)))
         job = _Job(provider, journal, args.dimensions, args.purpose)
-        if table.skipped:
-            note(f"the header is row {table.skipped + 1}; the rows above it are left out")
+        table.note_guesses()
         try:
             with tqdm.tqdm(total=table.size, unit="row", disable=not sys.stderr.isatty()) as bar:
                 for step in _steps(_text(template, table, row) for row in table):

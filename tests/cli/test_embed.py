@@ -141,8 +141,10 @@ def test_a_workbook_and_another_encoding_read_as_in_a_batch(embed):
     book = pytest.importorskip("openpyxl").Workbook()
     book.active.append(["id", "text"])
     book.active.append([7, "привет"])
+    book.create_sheet("Notes")
     book.save("book.xlsx")
-    assert embed(Path("book.xlsx").read_bytes(), name="in.xlsx").status == 0
+    ran = embed(Path("book.xlsx").read_bytes(), name="in.xlsx")
+    assert ran.status == 0 and "reading the sheet Sheet" in ran.err
     assert written() == [{"id": 7, "text": "привет", **ok("привет")}]
     assert "1 resumed" in embed("привет".encode("cp1251"), "--encoding", "cp1251").err
 

@@ -117,10 +117,7 @@ class _Command:
         )
         self._counts: collections.Counter[str] = collections.Counter()
         self._first_error: Exception | None = None
-        if table.sheet is not None:
-            note(f"reading the sheet {table.sheet}; --sheet chooses another")
-        if table.skipped:
-            note(f"the header is row {table.skipped + 1}; the rows above it are left out")
+        table.note_guesses()
 
     def dry_run(self) -> None:
         if self._plan.vendor_batch:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...batch.spool import Spool
 from ...errors import ConfigError
+from ..terminal import note
 from .template import fold
 from .text import TextFile
 from .workbook import Workbook
@@ -67,6 +68,13 @@ class Table:
         #: The columns to keep: spreadsheets add nameless, empty ones.
         self.kept = [i for i, name in enumerate(self.columns) if name or i in used]
         self._wanted = {name: self._locate(name, typed) for name, typed in wanted.items()}
+
+    def note_guesses(self) -> None:
+        """Say where the rows were found, if a person might have meant others."""
+        if self.sheet is not None:
+            note(f"reading the sheet {self.sheet}; --sheet chooses another")
+        if self.skipped:
+            note(f"the header is row {self.skipped + 1}; the rows above it are left out")
 
     def values(self, row: Row) -> dict[str, Any]:
         """Return the wanted values of a row, by folded name."""
