@@ -25,6 +25,7 @@ _COMMANDS = {
     "broker": "keep the keys on one machine, and give out tokens",
     "demo": "see the guarantees at work, with no key or network",
 }
+_IS_FLAG = re.compile(r"--?[a-zA-Z]\S*").fullmatch
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,7 +37,8 @@ class _Parser(argparse.ArgumentParser):
         """Each command judges its own leftovers, so that an error points to its own help."""
         parsed, rest = super().parse_known_args(args, namespace)
         end = rest.index("--") if "--" in rest else len(rest)
-        flags = [word for word in rest[:end] if re.fullmatch(r"--?[a-zA-Z]\S*", word)]
+        # Without their values: one may be a key, as in --api-key=sk-...
+        flags = [word.partition("=")[0] for word in rest[:end] if _IS_FLAG(word)]
         if flags or (rest and not isinstance(getattr(parsed, "prompt", None), list)):
             self.error(f"unrecognized arguments: {' '.join(flags or rest)}")
         if rest:  # Words of the prompt that came after a flag.

@@ -83,6 +83,7 @@ def test_a_schema_prints_the_valid_answer_alone(cli, server, model, tmp_path):
         (["--schema", "{oops", "hi"], 2, "not valid JSON"),
         (["--schema", '{"properties": 1}', "hi"], 2, "JSON Schema"),
         (["--sys", "x"], 2, "--help"),
+        (["--api-key=sk-secret", "hi"], 2, "--api-key"),
     ],
 )
 def test_an_error_is_one_line(cli, server, model, args, status, said):
