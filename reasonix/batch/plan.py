@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,26 @@ class Listener:
 
     def polled(self, jobs: Mapping[str, Status]) -> None:
         """The vendor has said how its jobs stand, by their ids."""
+
+
+class Items:
+    """The caller's items, numbered. If their source fails, the rows before that are finished."""
+
+    def __init__(self, source: Iterable[Any]) -> None:
+        if isinstance(source, (str, bytes)) or not isinstance(source, Iterable):
+            raise ConfigError(f"items must be an iterable of rows, not {type(source).__name__}")
+        self._source = source
+        self._error: Exception | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        try:
+            yield from enumerate(self._source)
+        except Exception as error:  # noqa: BLE001
+            self._error = error
+
+    def raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise self._error
 
 
 class Plan:

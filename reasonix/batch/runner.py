@@ -8,11 +8,10 @@ from collections.abc import Callable, Generator, Iterable
 from typing import Any, TypeVar, overload
 
 from ..agent import Agent
-from ..errors import ConfigError
 from ..prices import Dollars
 from ..request import RequestLike
 from ..results import Outcome
-from .plan import Plan
+from .plan import Items, Plan
 from .workers import Workers
 
 Item = TypeVar("Item")
@@ -100,9 +99,8 @@ def run_many(
     return outcomes(plan, items)
 
 
-def outcomes(plan: Plan, items: Iterable[Any]) -> Generator[Outcome[Any], None, None]:
-    if isinstance(items, (str, bytes)) or not isinstance(items, Iterable):
-        raise ConfigError(f"items must be an iterable of rows, not {type(items).__name__}")
+def outcomes(plan: Plan, source: Iterable[Any]) -> Generator[Outcome[Any], None, None]:
+    items = Items(source)
     plan.ledger.check_prices(plan.job.all_providers)
     if not plan.vendor_batch:
         return Workers(plan).outcomes(items)

@@ -1,6 +1,7 @@
 """A window of rows that moves over the input, and the workers that fill it.
 
-The caller's thread reads the input and owns the window. Workers share with it only two queues.
+The caller's thread reads the input and owns the window. Rows go to the workers and come back
+through two queues. Besides, a worker may set `_stop`, and `_capped`, after which no row is taken.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -26,7 +27,7 @@ from ..transport.threads import start_daemon
 from ..transport.watcher import TICK
 from .answers import check_explained, is_empty
 from .journal import Journal, JournalError, RowId
-from .plan import Plan
+from .plan import Items, Plan
 
 #: Unfinished rows that are taken ahead, for each worker.
 WINDOW = 8
@@ -61,11 +62,10 @@ class Workers:
         self._threads: list[threading.Thread] = []
         self._ready: dict[int, Outcome[Any]] = {}
         self._taken = self._unfinished = self._held = self._forbidden = 0
-        self._input_error: Exception | None = None
         self._capped: CostLimitError | None = None
 
-    def outcomes(self, items: Iterable[Any]) -> Generator[Outcome[Any], None, None]:
-        plan, rows = self._plan, self._rows(items)
+    def outcomes(self, items: Items) -> Generator[Outcome[Any], None, None]:
+        plan, rows = self._plan, iter(items)
         if plan.journal is not None:
             self._journal = Journal(plan.journal, plan.job)
         try:
@@ -83,18 +83,12 @@ class Workers:
                 yield self._ready.pop(index)
         finally:
             self._shut_down()
-        if self._input_error is not None:
-            raise self._input_error
-
-    def _rows(self, items: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        """Number the items. If their source fails, the rows before that are still finished."""
-        try:
-            yield from enumerate(items)
-        except Exception as error:  # noqa: BLE001
-            self._input_error = error
+        items.raise_if_failed()
 
     def _take(self, rows: Iterator[tuple[int, Any]], count: int) -> None:
-        for row in itertools.islice(rows, 0 if self._capped else max(0, count)):
+        if self._capped is not None:
+            return
+        for row in itertools.islice(rows, max(0, count)):
             self._taken += 1
             self._unfinished += 1
             self._todo.put(row)
@@ -144,10 +138,10 @@ class Workers:
         self._stop.set()
         for _ in self._threads:
             self._todo.put(None)
-        # At exit, daemon threads never run again.
         deadline = time.monotonic() + WORKER_GRACE
-        for thread in () if sys.is_finalizing() else self._threads:
-            if thread is not threading.current_thread():
+        for thread in self._threads:
+            # At exit, daemon threads never run again.
+            if thread is not threading.current_thread() and not sys.is_finalizing():
                 thread.join(max(0, deadline - time.monotonic()))
         if self._journal is not None:
             self._journal.close()

@@ -40,7 +40,7 @@ class GeminiService(Service):
         head = self._fetch(path, encode({"file": file}), headers=opening).head
         url = head.headers.get("x-goog-upload-url")
         if not url:
-            raise ProtocolError(f"{self._provider.name} named no address for the upload")
+            raise ProtocolError(f"{self.provider.name} named no address for the upload")
         whole = {"X-Goog-Upload-Command": "upload, finalize", "X-Goog-Upload-Offset": "0"}
         uploaded = self._fetch(
             self._at_home(url) or f"{path}?{url.partition('?')[2]}",
@@ -52,7 +52,7 @@ class GeminiService(Service):
 
     def create(self, rows: Rows, file: str | None, commit: Callable[[], None]) -> str:
         inline = [] if file else list(map(json.loads, b"".join(rows.blocks()).splitlines()))
-        model = quote(self._provider.target.model.removeprefix("models/"), safe="")
+        model = quote(self.provider.target.model.removeprefix("models/"), safe="")
         path = f"{self._base}/models/{model}:batchGenerateContent"
         job = self._post_once(path, gemini.creation(rows.label, file, inline), commit)
         return self._read(lambda it: required(it["name"]), job)

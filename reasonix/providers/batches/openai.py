@@ -43,7 +43,7 @@ class OpenAIService(Service):
             if self._read(lambda it: it.get("status"), uploaded) not in ("pending", "running"):
                 break
             if self._cancel.wait(FILE_POLL):
-                raise cancelled(self._provider.name)
+                raise cancelled(self.provider.name)
             uploaded = self._fetch(self._file(file)).value
         return file
 

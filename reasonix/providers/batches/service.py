@@ -62,7 +62,7 @@ class Service(abc.ABC):
     max_bytes: int
 
     def __init__(self, provider: HTTPProvider, cancel: threading.Event) -> None:
-        self._provider = provider
+        self.provider = provider
         self._cancel = cancel
         self._errors: ErrorReader  # That of the latest call, which knows its secrets.
         parts = urlsplit(provider.endpoint.base_url)
@@ -97,7 +97,7 @@ class Service(abc.ABC):
 
     def reply(self, wire: str, answer: Answer, guess: int) -> Reply:
         """Return a row's reply at the discount, or raise its error. `guess` is its input tokens."""
-        provider = self._provider
+        provider = self.provider
         if answer.error is not None:
             raise self.error(answer.error, answer.status, answer.request_id)
         turn = Turn(provider.target.vendor)
@@ -123,14 +123,14 @@ class Service(abc.ABC):
         return attrs.evolve(error, message=str(error).replace("(in the stream", "(in a job", 1))
 
     def _priced(self, usage: Usage, turn: Turn) -> Usage:
-        return priced(usage, self._provider.price, attrs.evolve(turn.billed, batch=True))
+        return priced(usage, self.provider.price, attrs.evolve(turn.billed, batch=True))
 
     # Paths start at the host, since Gemini's files are outside the base URL.
 
     def _fetch(
         self, path: str, body: bytes | Upload | None = None, **how: Any
     ) -> documents.Fetched:
-        client, cancel = self._provider.client, self._cancel
+        client, cancel = self.provider.client, self._cancel
         fetched = documents.fetch(
             client, self._endpoint, path, body, cancel=cancel, limit=MAX_DOCUMENT, **how
         )
@@ -143,7 +143,7 @@ class Service(abc.ABC):
         except WRONG_SHAPE:
             sample = self._errors.redact(json.dumps(document)[:4096])[:200]
             raise ProtocolError(
-                f"{self._provider.name} sent what no batch API does: {sample}"
+                f"{self.provider.name} sent what no batch API does: {sample}"
             ) from None
 
     def _post_once(self, path: str, document: Json, commit: Callable[[], None]) -> Any:
@@ -158,7 +158,7 @@ class Service(abc.ABC):
             yield items
             if not after:
                 return
-        raise ProtocolError(f"{self._provider.name} lists over {MAX_PAGES} pages")
+        raise ProtocolError(f"{self.provider.name} lists over {MAX_PAGES} pages")
 
     def _recent(
         self, pages: Iterator[list[Any]], listed: Callable[[Any], Listed], since: float
@@ -175,7 +175,7 @@ class Service(abc.ABC):
 
     def _lines(self, path: str, read: Callable[[Any], Answer]) -> Generator[Answer, None, None]:
         """A line that makes no sense is passed over. As the last, it shows a cut."""
-        client, cancel, cut = self._provider.client, self._cancel, False
+        client, cancel, cut = self.provider.client, self._cancel, False
         lines = documents.lines(client, self._endpoint, path, cancel=cancel, limit=MAX_REPLY)
         with contextlib.closing(lines):
             for line in lines:
@@ -187,7 +187,7 @@ class Service(abc.ABC):
                     continue
                 yield answer
         if cut:
-            raise StreamInterruptedError(f"{self._provider.name} cut its results", reason="eof")
+            raise StreamInterruptedError(f"{self.provider.name} cut its results", reason="eof")
 
     def _at_home(self, url: str) -> str | None:
         """Return the path of a URL that the vendor gave, unless the key would leave its host."""
