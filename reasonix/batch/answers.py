@@ -46,6 +46,7 @@ class Verdict(NamedTuple):
 
 
 def judge(job: Job, request: Request, replies: Sequence[Reply]) -> Verdict:
+    """Go through a row's replies as a run would. With no sequel or final result, it starts over."""
     verdict, usage, repairs, pauses = Verdict(), Usage(), 0, 0
     for reply in replies:
         usage += reply.usage or Usage()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import decimal
+import math
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -58,11 +59,9 @@ class Forecast:
     def usage(self) -> Usage:
         output, output_cost = self._guessed_output, self._guessed_output_cost
         if self.is_measured:
-            each = -(-self._finished_output // self.finished)
-            output, output_cost = (
-                each * self.to_do,
-                EXACT.multiply(self._cost_of_a_token_each, each),
-            )
+            each = math.ceil(self._finished_output / self.finished)
+            output = each * self.to_do
+            output_cost = EXACT.multiply(self._cost_of_a_token_each, each)
         cost = None if self._price is None else EXACT.add(self._input_cost, output_cost)
         return Usage(self._input, output, cost=cost, estimated=True)
 

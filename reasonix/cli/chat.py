@@ -97,7 +97,7 @@ class _Chat:
 
     def _ask(self, question: Message) -> None:
         """Keep what was whole, however the answer ends: a tool that ran has run."""
-        asked, screen = [*self.messages, question], Screen()
+        history, screen = [*self.messages, question], Screen()
         running: list[ToolCall] = []
 
         def approve(call: ToolCall) -> bool:
@@ -106,26 +106,26 @@ class _Chat:
             return approved
 
         cancel = self._ledger.carry(threading.Event())
-        chunks = self._agent.stream(asked, cancel=cancel, approve=approve)
+        chunks = self._agent.stream(history, cancel=cancel, approve=approve)
         try:
             with screen, contextlib.closing(chunks):
                 while not isinstance(chunk := next(chunks), Finished):
                     if isinstance(chunk, Compacted):
-                        asked = list(chunk.messages)
+                        history = list(chunk.messages)
                         note("older turns gave way to a summary")
                     elif isinstance(chunk, (Done, ToolResult)):
-                        asked.append(
-                            chunk.reply.message if isinstance(chunk, Done) else chunk.message
-                        )
-                        self.messages = asked
+                        whole = chunk.reply.message if isinstance(chunk, Done) else chunk.message
+                        self.messages = history = [*history, whole]
                         running.clear()
                     screen.show(chunk)
         except KeyboardInterrupt:
             note("stopped")
             # Left unanswered, the model would be told that it was not run, and call it again.
-            asked += [Message.tool_result(call, _STOPPED, is_error=True) for call in running]
+            stopped = [Message.tool_result(call, _STOPPED, is_error=True) for call in running]
             if shown := "".join(screen.shown):
-                self.messages = [*asked, Message("assistant", f"{shown} [stopped by the user]")]
+                stopped.append(Message("assistant", f"{shown} [stopped by the user]"))
+            if stopped:
+                self.messages = [*history, *stopped]
         else:
             self.messages = list(chunk.result.messages)
 

@@ -174,12 +174,11 @@ def _text(template: Template, table: Table, row: Row) -> str:
 
 def _record(table: Table, row: Row, found: Found) -> dict[str, Any]:
     """Return the row's own columns, then ours. One of its own that has our name gets a "_"."""
-    failed = isinstance(found, ContextOverflowError)
-    ours = {
-        "embedding": None if failed else found,
-        "status": "failed" if failed else "ok" if found else "empty",
-        "error": str(found) if failed else None,
-    }
+    ours: dict[str, Any]
+    if isinstance(found, ContextOverflowError):
+        ours = {"embedding": None, "status": "failed", "error": str(found)}
+    else:
+        ours = {"embedding": found, "status": "ok" if found else "empty", "error": None}
     record: dict[str, Any] = {}
     for index in table.kept:
         name = table.columns[index]

@@ -42,12 +42,12 @@ def dollars(usage: Usage) -> str:
 
 
 def describe_usage(usage: Usage) -> str:
-    about, cost = "about " if usage.estimated else "", dollars(usage)
-    return (
+    about = "about " if usage.estimated else ""
+    tokens = (
         f"{about}{usage.input_tokens} input tokens ({usage.cached_tokens} cached), "
         f"{usage.output_tokens} output tokens ({usage.reasoning_tokens} reasoning)"
-        f"{', ' if cost else ''}{cost}"
     )
+    return tokens if usage.cost is None else f"{tokens}, {dollars(usage)}"
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
@@ -80,7 +80,8 @@ class Screen:
                 self._end_line()
             self._thinking = thinking
             self._write(chunk.text, dim=thinking)
-            self.shown += [] if thinking else [chunk.text]
+            if not thinking:
+                self.shown.append(chunk.text)
         elif isinstance(chunk, Restart) and self._live:
             self._end_line()
             self.shown = []

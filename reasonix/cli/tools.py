@@ -54,7 +54,7 @@ def agent_options(args: argparse.Namespace) -> Iterator[dict[str, Any]]:
                 headers={**entry.headers, **bearer},
                 timeout=entry.timeout,
             )
-            tools += stack.enter_context(server).tools(prefix=f"{name}_" if names[1:] else "")
+            tools += stack.enter_context(server).tools(prefix=f"{name}_" if len(names) > 1 else "")
         yield {"tools": tools, "approve": _Approver(asks=not args.yes)}
 
 

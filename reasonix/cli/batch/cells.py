@@ -25,7 +25,9 @@ class Cell(NamedTuple):
 def as_text(value: Any) -> str:
     if isinstance(value, Cell):
         return _shown(value)
-    return "" if value is None else value if isinstance(value, str) else jsontext.compact(value)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else jsontext.compact(value)
 
 
 def as_json(value: Any) -> Any:

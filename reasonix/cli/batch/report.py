@@ -32,7 +32,9 @@ _TOO_LONG = (
 def status_of(outcome: Outcome[Any]) -> str:
     if isinstance(outcome.error, EmptyRow):
         return "empty"
-    return _STATUS.get(outcome.result.finish_reason or "", "ok") if outcome.result else "failed"
+    if outcome.result is None:
+        return "failed"
+    return _STATUS.get(outcome.result.finish_reason or "", "ok")
 
 
 def check_output(output: str, journal: str, source: str) -> None:
@@ -64,7 +66,9 @@ class Report:
     def write(self, row: Row, outcome: Outcome[Any]) -> str:
         """Add a row, and return its status."""
         result = outcome.result
-        answer = result and (result.output if self._has_schema else result.text)
+        answer = None
+        if result is not None:
+            answer = result.output if self._has_schema else result.text
         fields = answer if isinstance(answer, dict) else {}
         answers = [fields.get(name) for name in self._fields] or [answer]
         status, error = status_of(outcome), outcome.error and str(outcome.error)

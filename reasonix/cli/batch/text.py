@@ -104,7 +104,7 @@ class TextFile:
                         raise csv.Error(f"{len(cells)} cells under a header of {width}")
                     if layout.delimiter == "\t" and any("\n" in c and "\t" in c for c in cells):
                         raise csv.Error("a quote opens a cell that takes in the next rows")
-                    yield dict(enumerate([*cells, *[""] * width][:width]))
+                    yield dict(enumerate(cells[:width] + [""] * (width - len(cells))))
                 start = rows.line_num + 1
         except csv.Error as error:
             raise ConfigError(

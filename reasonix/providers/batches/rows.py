@@ -36,9 +36,11 @@ class Rows:
 
     def upload(self, before: bytes = b"", after: bytes = b"") -> Upload:
         def pieces() -> Iterator[bytes]:
-            yield from filter(None, [before])
+            if before:
+                yield before
             yield from self.blocks()
-            yield from filter(None, [after])
+            if after:
+                yield after
 
         return Upload(len(before) + self.size + len(after), pieces)
 

@@ -171,7 +171,10 @@ class Service(abc.ABC):
                 return
 
     def _by_mark(self, jobs: Iterator[Listed], intent: Intent) -> Search:
-        return Search(next((j.id for j in jobs if {intent.label, intent.file} & {*j.marks}), None))
+        for job in jobs:
+            if intent.label in job.marks or intent.file in job.marks:
+                return Search(job.id)
+        return Search()
 
     def _lines(self, path: str, read: Callable[[Any], Answer]) -> Generator[Answer, None, None]:
         """A line that makes no sense is passed over. As the last, it shows a cut."""
@@ -181,7 +184,8 @@ class Service(abc.ABC):
             for line in lines:
                 cut = True
                 try:
-                    value, cut = json.loads(line), False
+                    value = json.loads(line)
+                    cut = False
                     answer = read(value)
                 except WRONG_SHAPE:
                     continue

@@ -68,8 +68,8 @@ def _result(job: Job, said: Said | None) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("create", "POST", "/messages/batches()", _create),
-    Route("list", "GET", "/messages/batches()", _list),
+    Route("create", "POST", "/messages/batches", _create),
+    Route("list", "GET", "/messages/batches", _list),
     Route("poll", "GET", "/messages/batches/([^/]+)", _poll),
     Route("results", "GET", "/messages/batches/([^/]+)/results", _results),
 ]

@@ -104,11 +104,11 @@ def _result(said: Said) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("reserve", "POST", "/files()", _reserve),
+    Route("reserve", "POST", "/files", _reserve),
     Route("upload", "POST", "/files/([^/]+)", _upload),
     Route("delete", "DELETE", "/files/([^/]+)", _delete),
     Route("results", "GET", "/files/([^/]+):download", _results),
     Route("create", "POST", "/models/([^/]+):batchGenerateContent", _create),
-    Route("list", "GET", "/batches()", _list),
+    Route("list", "GET", "/batches", _list),
     Route("poll", "GET", "/batches/([^/]+)", _poll),
 ]

@@ -122,12 +122,12 @@ def _response(said: Said) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("upload", "POST", "/files(?:/upload)?()", _upload),
-    Route("list", "GET", "/files()", _files),
+    Route("upload", "POST", "/files(?:/upload)?", _upload),
+    Route("list", "GET", "/files", _files),
     Route("results", "GET", "/files/([^/]+)/content", _results),
     Route("list", "GET", "/files/([^/]+)", _look_at_file),
     Route("delete", "DELETE", "/files/([^/]+)", _delete),
-    Route("create", "POST", "/batches()", _create),
-    Route("list", "GET", "/batches()", _list),
+    Route("create", "POST", "/batches", _create),
+    Route("list", "GET", "/batches", _list),
     Route("poll", "GET", "/batches/([^/]+)", _poll),
 ]

@@ -147,5 +147,5 @@ def _route(method: str, path: str, headers: Mapping[str, str]) -> tuple[Route, s
     is_google = any(name.startswith("x-goog-") for name in headers)
     for route in gemini.ROUTES if is_google else [*anthropic.ROUTES, *openai.ROUTES]:
         if route.method == method and (match := re.fullmatch(route.pattern, path)):
-            return route, unquote(match[1])
+            return route, unquote(match[1]) if match.groups() else ""
     return None

@@ -126,7 +126,7 @@ class State:
 
 
 class Route(NamedTuple):
-    """`pattern` is for the path below the API's version; its group is the name in it."""
+    """`pattern` is for the path below the API's version; a group is the name in it."""
 
     step: str
     method: str

@@ -32,14 +32,15 @@ def status(operation: Any) -> Status:
     counts = job.get("batchStats") or {}
     output = job.get("output") or operation.get("response") or {}
     inline = output.get("inlinedResponses") or []
-    inline = list(inline.get("inlinedResponses") or () if isinstance(inline, dict) else inline)
+    if isinstance(inline, dict):
+        inline = inline.get("inlinedResponses") or []
     return Status(
         state,
         state in _ENDED,
         total=count(counts.get("requestCount")),
         succeeded=count(counts.get("successfulRequestCount")),
         failed=count(counts.get("failedRequestCount")),
-        results=(inline,) if inline else texts(output.get("responsesFile")),
+        results=(list(inline),) if inline else texts(output.get("responsesFile")),
         error=operation.get("error"),
     )
 
