@@ -56,19 +56,20 @@ def _cut(server: ScriptedServer, model: Provider) -> None:
 
 def _cancel(server: ScriptedServer, model: Provider) -> None:
     _title("The server falls silent, and another thread sets the cancel event")
-    server.play([*_spoken("Let me think about that"), hang()])
+    server.play([*_spoken("Let me think about that"), "...", hang()])
     cancel, when = threading.Event(), []
 
     def stop() -> None:
         when.append(time.monotonic())
         cancel.set()
 
-    threading.Timer(0.5, stop).start()
     try:
         for chunk in model.stream("What is the last digit of pi?", cancel=cancel):
             _show(chunk)
+            if chunk == Text("..."):
+                threading.Timer(0.3, stop).start()
     except CancelledError:
-        if server.disconnected.wait(5):
+        if server.disconnected.wait(30):
             took = (time.monotonic() - when[0]) * 1000
             print(f"\n   -> CancelledError; the server saw the socket close within {took:.0f} ms")
 
