@@ -10,7 +10,6 @@ import collections
 import contextlib
 import contextvars
 import json
-import re
 import threading
 from array import array
 from typing import TYPE_CHECKING
@@ -25,6 +24,7 @@ from ..transport.cancel import LinkedEvent
 from ..transport.terms import terms_of, with_terms
 from ..wires import embeddings
 from ..wires.decoder import WRONG_SHAPE
+from ..wires.values import well_formed
 from . import estimate
 from .documents import Fetched, fetch
 
@@ -35,8 +35,6 @@ AT_ONCE = 4
 #: 2,048 vectors of 4,096 numbers, written out.
 MAX_ANSWER = 256 * 2**20
 
-_SURROGATE = re.compile("[\ud800-\udfff]").search
-
 
 def embed(
     provider: HTTPProvider,
@@ -45,14 +43,8 @@ def embed(
     purpose: str | None,
     cancel: threading.Event,
 ) -> Embeddings:
-    ask = embeddings.Ask([*map(_well_formed, texts)], provider.target.model, dimensions, purpose)
+    ask = embeddings.Ask([*map(well_formed, texts)], provider.target.model, dimensions, purpose)
     return _Job(provider, ask, cancel).run()
-
-
-def _well_formed(text: str) -> str:
-    if text.isascii() or not _SURROGATE(text):
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 class _Job:

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from ..formats import jsontext
+from .values import well_formed
 
 
 class Arguments:
@@ -41,7 +42,7 @@ class Arguments:
 
     def parse(self, *, finished: bool) -> dict[str, Any] | None:
         """Return the arguments, or None. `finished` says that the server itself saw no cut."""
-        text = self.raw.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = well_formed(self.raw)
         if text.strip() in ("", "null"):
             return {} if finished else None
         arguments = jsontext.parse_object(text)

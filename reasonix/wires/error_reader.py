@@ -12,6 +12,7 @@ import attrs
 
 from ..errors import NO_QUOTA, APIError, AuthError, ContextOverflowError, RateLimitError
 from ..formats import jsontext
+from .values import well_formed
 
 MAX_BODY = 64 * 1024
 MAX_SAID = 500
@@ -84,11 +85,11 @@ class ErrorReader:
         location: str | None = None,
     ) -> APIError:
         """Return the error in a response body or, with no `status`, in an event."""
-        body = self.redact(text)[:MAX_BODY]
+        body = self._shown(text, MAX_BODY)
         said, codes, named_status = _read(text)
-        prose = " ".join(self.redact(said).split())[:MAX_BODY]
+        prose = " ".join(self._shown(said, MAX_BODY).split())
         said = prose[:MAX_SAID].rstrip(".")
-        codes = [self.redact(code)[:100] for code in codes]
+        codes = [self._shown(code, 100) for code in codes]
         # What a server quotes is ours: a tool named get_account_balance says nothing of credit.
         quotes = "'`" if '"message"' in said else "'`\""
         clues = " ".join([*codes, re.sub(rf"(?<!\w)([{quotes}]).*?\1(?!\w)", "", said)])
@@ -107,7 +108,7 @@ class ErrorReader:
         elif kind is AuthError:
             verb, advice = "refused the key", self.key_note
         elif location:
-            target = self.redact(re.split("[?#]", location)[0])[:200]
+            target = self._shown(re.split("[?#]", location)[0], 200)
             advice = f"It redirects to {target}; if you trust that, make it the base URL."
         elif status == 404:
             advice = "Check the model's name and the base URL."
@@ -119,6 +120,9 @@ class ErrorReader:
             request_id=request_id,
             retry_after=retry_after,
         )
+
+    def _shown(self, text: str, most: int) -> str:
+        return well_formed(self.redact(text)[:most])
 
 
 def _finds(pattern: str, text: str) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import io
 import os
 
+from .values import well_formed
+
 
 class Prose:
     """JSON may split an escaped surrogate pair between two pieces."""
@@ -19,7 +21,7 @@ class Prose:
             piece, self._half = self._half + piece, ""
             if "\ud800" <= piece[-1] <= "\udbff":
                 piece, self._half = piece[:-1], piece[-1]
-            piece = piece.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            piece = well_formed(piece)
         self.buffer.write(piece)
         return piece
 

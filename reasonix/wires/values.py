@@ -20,8 +20,16 @@ def number(value: Any) -> int:
     return int(value) if type(value) in (int, float) and 0 <= value < 2**40 else 0
 
 
+def well_formed(text: str) -> str:
+    """Join the surrogate pairs in `text`. Half a pair, which cannot be printed, becomes U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def optional(value: Any) -> str | None:
-    return string(value) or None
+    """Return a whole field as text, or None. A server may have cut it short inside a character."""
+    return well_formed(string(value)) or None
 
 
 def offset(value: Any) -> int | None:

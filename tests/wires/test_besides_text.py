@@ -154,6 +154,19 @@ def test_geminis_recitations_and_sources_without_a_span():
     assert found == (Citation("a"), Citation("r", None, None, 2, 5))
 
 
+def test_a_position_inside_a_character_moves_no_later_span():
+    sources = [{"uri": "a", "endIndex": 1}, {"uri": "b", "startIndex": 3, "endIndex": 6}]
+    found = gemini({"citationMetadata": {"citationSources": sources}})
+    assert [(each.start, each.end) for each in found] == [(0, 1), (2, 5)]
+
+
+@pytest.mark.parametrize("vendor", [*VENDORS, "bedrock"])
+def test_a_source_that_was_cut_inside_a_character_can_be_printed(server, vendor):
+    server.play(cite("They swim.", URL, "Otters \ud83e", "Otters \ud83e"))
+    (source,) = server.connect(vendor).complete("hi").citations
+    assert source.title == "Otters \ufffd" and source.quote in (source.title, None)
+
+
 @pytest.mark.parametrize("vendor", ["openai", "openai-responses", "gemini"])
 @pytest.mark.parametrize("wanted, top", [(0, {}), (1, {"Y": -0.1})])
 def test_log_probabilities(server, vendor, wanted, top):

@@ -135,3 +135,11 @@ def test_a_placeholder_key_does_not_mangle_the_message(server):
     server.play(refuse(400, "max tokens: x"))
     with pytest.raises(APIError, match=r"max tokens: \[redacted\]"):
         server.connect(api_key="x").stream("hi")
+
+
+@pytest.mark.parametrize("status", [200, 400])
+def test_an_error_that_quotes_half_a_character_can_be_printed(status):
+    body = error("cannot read \ud83e", code="bad \ud83e")
+    found = replay("openai", json.dumps(body).encode(), status=status).error
+    assert "cannot read \ufffd" in str(found) and found.code == "bad \ufffd"
+    assert b"cannot read" in found.body.encode()

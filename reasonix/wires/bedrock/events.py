@@ -201,7 +201,7 @@ class ConverseEvents(Events):
 def _citation(fields: Json, start: int, end: int) -> Citation:
     url = ((fields.get("location") or {}).get("web") or {}).get("url") or fields.get("source")
     quote = "".join(string(piece.get("text")) for piece in fields.get("sourceContent") or ())
-    return Citation(optional(url), optional(fields.get("title")), quote or None, start, end)
+    return Citation(optional(url), optional(fields.get("title")), optional(quote), start, end)
 
 
 def _failure(kind: str, payload: Json) -> Failure:

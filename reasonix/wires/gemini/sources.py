@@ -11,6 +11,8 @@ from ..turn import Turn
 from ..values import offset, optional, string
 from ..wire import Json
 
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
 
 class Sources:
     """Gathers them as they come; only the whole text tells where they point."""
@@ -50,8 +52,9 @@ class Sources:
             for index in support.get("groundingChunkIndices") or ():
                 if index in range(len(self._chunks)):
                     turn.cite(_citation(self._chunks[index], span))
-        for chunk in () if self._supports else self._chunks:
-            turn.cite(_citation(chunk, (None, None)))
+        if not self._supports:
+            for chunk in self._chunks:
+                turn.cite(_citation(chunk, (None, None)))
         for source in self._recited:
             turn.cite(_citation({"web": source}, _span(source, text, places)))
 
@@ -70,7 +73,7 @@ def _characters(text: str, segments: list[Json]) -> dict[int, int]:
     """Return the position in characters for each one in bytes, in one pass over the text."""
     data, places, before, count = text.encode(), {}, 0, 0
     for at in sorted({at for segment in segments for at in _bytes(segment)}):
-        count += len(data[before:at].decode(errors="ignore"))
+        count += len(data[before:at].translate(None, _CONTINUATION_BYTES))
         places[at], before = count, at
     return places
 
