@@ -13,6 +13,14 @@ from .table import RESOLD, TABLES
 
 #: Presets that sell from another's list.
 _SAME_LIST = {"openai-responses": "openai", "vertex": "gemini"}
+#: By a rule's first character, how a model's name is held against the rest of it.
+_TESTS: dict[str, Any] = {
+    "=": str.__eq__,
+    "^": str.startswith,
+    "$": str.endswith,
+    "*": str.__contains__,
+    "~": lambda name, pattern: re.search(pattern, name),
+}
 
 
 class Entry(NamedTuple):
@@ -58,13 +66,5 @@ def _matches(rule: Any, name: str) -> bool:
         return any(_matches(each, name) for each in rule)
     if isinstance(rule, dict):
         return all(_matches(each, name) for each in rule["all"])
-    return bool(_TESTS[rule[0]](name, rule[1:]))
-
-
-_TESTS: dict[str, Any] = {
-    "=": str.__eq__,
-    "^": str.startswith,
-    "$": str.endswith,
-    "*": str.__contains__,
-    "~": lambda name, pattern: re.search(pattern, name),
-}
+    mark, text = rule[0], rule[1:]
+    return bool(_TESTS[mark](name, text))

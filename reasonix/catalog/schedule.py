@@ -66,7 +66,8 @@ class Schedule:
     def _rates(self, tier: str | None, prompt: int) -> dict[str, Decimal]:
         day, hour = f"{now():%Y-%m-%d %H:%M}".split()
         holding = [rule for rule in self._rules if _holds(rule, day, hour)]
-        rates = dict([self._rules[0], *(rule for rule in holding if "tier" not in rule)][-1])
+        usual = [rule for rule in holding if "tier" not in rule]
+        rates = dict(usual[-1] if usual else self._rules[0])
         for rule in reversed(holding):
             if tier is not None and rule.get("tier") == tier:
                 rates.update(rule)

@@ -1,4 +1,4 @@
-"""What a model takes, as far as its name tells. The wires guess from a name nowhere else.
+"""What a chat model takes, as far as its name tells. Bedrock's makers are in its own wire.
 
 Each row whose pattern is found in the name, in any letter case, changes what the rows above it set.
 A family's first row describes its newest models, and later rows the older ones. So:

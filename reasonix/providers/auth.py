@@ -52,13 +52,15 @@ class EnvKey:
         self._key = ""
 
     def __call__(self) -> str:
-        for variable in () if self._key else self.variables:
+        if self._key:
+            return self._key
+        for variable in self.variables:
             if key := os.environ.get(variable, "").strip():
                 self.variable, self._key = variable, key
-                break
-        if self.required and not self._key:
+                return key
+        if self.required:
             raise ConfigError(f"no key: set {' or '.join(self.variables)}")
-        return self._key
+        return ""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_key": ""}

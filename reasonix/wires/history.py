@@ -54,9 +54,9 @@ def repair(
                 slots.append(Message.tool_result(call, UNANSWERED, is_error=True))
             waiting.update(fresh)  # Some servers use the same ids in every turn.
             slots += after
-    if slots and slots[-1].role == "assistant" and is_paused(messages[-1]):
-        # Only the vendor that paused a turn goes on from it unasked.
-        slots += [] if is_paused(slots[-1]) else [Message("user", GO_ON)]
+    ends_paused = slots and slots[-1].role == "assistant" and is_paused(messages[-1])
+    if ends_paused and not is_paused(slots[-1]):  # Only the vendor that paused it goes on unasked.
+        slots.append(Message("user", GO_ON))
     return slots
 
 

@@ -150,8 +150,9 @@ class MessagesEvents(Events):
         if reason in _FAILURES:
             raise Failure.aborted(reason)
         summary = self._summary if reason == "compaction" and not turn.has_answer else {}
-        for index in list(self._kept) if summary else ():
-            self._stop(index)
+        if summary:
+            for index in list(self._kept):
+                self._stop(index)
         if summary.get("signature"):  # It was asked for, so it is the answer.
             turn.text(summary.get("content") or "")
             turn.state["summary"] = True

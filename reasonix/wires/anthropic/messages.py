@@ -24,8 +24,8 @@ def system_of(messages: Sequence[Message], target: Target) -> list[Json]:
     for message in messages:
         if message.role != "system":
             break
-        history.text_only(message, target)
-        apart = parts_of(message) if cache_marks_of(message) else [message.text]
+        text = history.text_only(message, target)
+        apart = parts_of(message) if cache_marks_of(message) else [text]
         blocks += _marked_parts(apart, message, target)
     return blocks
 
@@ -135,9 +135,7 @@ def _attachment(part: Attachment, target: Target) -> Json:
         source = {"type": "text", "media_type": "text/plain", "data": text}
     if not isinstance(part, File):
         return {"type": "image", "source": source}
-    cited = present(title=part.name, citations={"enabled": True})
-    return {
-        "type": "document",
-        "source": source,
-        **(cited if target.quirks.cites_documents else {}),
-    }
+    document: Json = {"type": "document", "source": source}
+    if target.quirks.cites_documents:
+        document |= present(title=part.name, citations={"enabled": True})
+    return document

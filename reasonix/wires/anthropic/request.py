@@ -31,8 +31,8 @@ def hints(request: Request, target: Target) -> dict[str, Path]:
     """Those with an empty path are read by `build` and `headers`."""
     traits, wishes = target.traits, hints_of(request)
     places = as_they_are("cache_control")
-    places |= dict.fromkeys(("parallel_tool_calls", "tool_cache", "betas"), ())
-    places["context_management"] = ()
+    for name in ("parallel_tool_calls", "tool_cache", "betas", "context_management"):
+        places[name] = ()
     if request.schema is None:  # It refuses the pair.
         places["citations"] = ()
     places["safety_identifier"] = ("metadata", "user_id")

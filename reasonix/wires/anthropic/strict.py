@@ -60,9 +60,7 @@ def without_top_union(schema: Json) -> Json:
 
 
 def _compiles(node: Any) -> bool:
-    if not schemas.is_typed(node):
-        return False
-    if not _survives_closing(node):
+    if not (schemas.is_typed(node) and _survives_closing(node)):
         return False
     if "anyOf" in node or "oneOf" in node:  # Its type can go, if the branches say the rest.
         return not node.keys() & {"properties", "items", "enum"}

@@ -32,8 +32,7 @@ class _Messages:
         sent: list[Json] = []
         for message in messages:
             role = "assistant" if message.role == "assistant" else "user"
-            read = {"assistant": self._assistant, "tool": self._result}.get(message.role)
-            blocks = list(read(message) if read else self._blocks(parts_of(message)))
+            blocks = list(self._content(message))
             if sent and sent[-1]["role"] == role:
                 sent[-1]["content"] += blocks
             elif blocks:
@@ -49,6 +48,13 @@ class _Messages:
         if sent[-1]["role"] == "assistant" and "text" in last:
             last["text"] = last["text"].rstrip()  # Claude refuses to continue from white space.
         return sent
+
+    def _content(self, message: Message) -> Iterator[Json]:
+        if message.role == "assistant":
+            return self._assistant(message)
+        if message.role == "tool":
+            return self._result(message)
+        return self._blocks(parts_of(message))
 
     def _blocks(self, parts: Sequence[Part]) -> Iterator[Json]:
         for part in parts:

@@ -15,7 +15,6 @@ SAMPLING: dict[str, Path] = {
     "top_k": ("additionalModelRequestFields", "top_k"),
 }
 
-_CHOICES: dict[str, Json] = {"required": {"any": {}}}
 _LEVELS = {"minimal": "low", "xhigh": "high", "max": "high"}
 _CACHE_POINT = {"cachePoint": {"type": "default"}}
 
@@ -85,7 +84,7 @@ def _tools(request: Request, target: Target) -> list[Json]:
 def _choice(choice: str | None) -> Json | None:
     if choice is None or choice == "auto":  # The default, which some models refuse to be told.
         return None
-    return _CHOICES.get(choice, {"tool": {"name": choice}})
+    return {"any": {}} if choice == "required" else {"tool": {"name": choice}}
 
 
 def _reasoning(request: Request, target: Target) -> tuple[int | None, Json]:

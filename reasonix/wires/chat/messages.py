@@ -25,7 +25,9 @@ def messages_of(messages: Sequence[Message], target: Target) -> list[Json]:
     if quirks.assistant_after_tool:
         sent = list(_bridged(sent))
     if quirks.mark_cache_for and target.model.startswith(quirks.mark_cache_for):
-        _mark_cache(sent, usual=not any(map(cache_marks_of, messages)))
+        _make_markable(sent)
+        if not any(map(cache_marks_of, messages)):
+            _mark_cache(sent)
     return sent
 
 
@@ -37,8 +39,9 @@ def mark_kinds(target: Target) -> list[str]:
 
 
 def _marked(sent: Json, message: Message, target: Target) -> Json:
-    for kind in mark_kinds(target) if message.state else ():
-        sent["content"] = marked_content(sent["content"], message, kind, "text")
+    if message.state:
+        for kind in mark_kinds(target):
+            sent["content"] = marked_content(sent["content"], message, kind, "text")
     return sent
 
 
@@ -160,11 +163,15 @@ def _with_signed_thinking(message: Message) -> Any:
     return parts or message.text
 
 
-def _mark_cache(messages: list[Json], *, usual: bool) -> None:
-    for message in messages:  # All of them, so that none changes its shape on the next turn.
+def _make_markable(messages: list[Json]) -> None:
+    """Only a part can have a mark. All get parts, so that none changes shape on the next turn."""
+    for message in messages:
         if message["content"] and isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
+
+
+def _mark_cache(messages: list[Json]) -> None:
     system = [message for message in messages[:1] if message["role"] == "system"]
-    for message in (*system, messages[-1]) if usual else ():
+    for message in (*system, messages[-1]):
         if message["content"]:
             message["content"][-1]["cache_control"] = {"type": "ephemeral"}

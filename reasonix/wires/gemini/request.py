@@ -146,7 +146,8 @@ def _model_parts(message: Message, ids: history.CallIds, target: Target) -> list
         if isinstance(fields.get("image"), Image):
             parts.append({**_part(fields["image"]), **own})
         elif item is None:
-            parts += [own] if own else []
+            if own:
+                parts.append(own)
         elif not isinstance(item, str):
             name, arguments = history.name_of(item), history.arguments_of(item)
             call = {"id": ids.of_call(item), "name": name, "args": arguments}

@@ -28,6 +28,7 @@ _THOUGHTS = (
     "response.reasoning.delta",
 )
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+_UNDER_WAY = ("queued", "in_progress")
 _KEPT = OWN_ITEMS | CONTAINER_ITEMS
 
 
@@ -93,9 +94,11 @@ class ResponsesEvents(Events):
             self._refused = True
             turn.text(event["delta"])
         elif kind == "response.function_call_arguments.delta":
-            self._add_arguments(self._find("function_call", event), event["delta"], final=False)
+            if call := self._call_of(event):
+                turn.arguments(call, event["delta"])
         elif kind == "response.function_call_arguments.done":
-            self._add_arguments(self._find("function_call", event), event["arguments"], final=True)
+            if call := self._call_of(event):
+                turn.restate(call, event["arguments"])
         elif kind == "response.output_item.added":
             if ("function_call", event["item"].get("call_id")) not in self._by_key:
                 self._begin(event["item"], event.get("output_index"))
@@ -109,10 +112,7 @@ class ResponsesEvents(Events):
             raise Failure(event)
         elif kind == "response.created":
             turn.model = string((event.get("response") or {}).get("model")) or None
-        elif event.get("object") == "response" and event.get("status") not in (
-            "queued",
-            "in_progress",
-        ):
+        elif event.get("object") == "response" and event.get("status") not in _UNDER_WAY:
             self._end(event, "completed")
 
     def _find(self, kind: str, event: Json) -> _Item | None:
@@ -160,16 +160,16 @@ class ResponsesEvents(Events):
                 self._by_key[kind, key] = item
         return item
 
-    def _add_arguments(self, item: _Item | None, text: Any, *, final: bool) -> None:
-        if item is not None and item.call is not None:
-            (self.turn.restate if final else self.turn.arguments)(item.call, text)
+    def _call_of(self, event: Json) -> PendingCall | None:
+        item = self._find("function_call", event)
+        return item.call if item else None
 
     def _complete(self, item: _Item, data: Json) -> None:
         turn, kind = self.turn, data.get("type", "")
         if item.call is not None:
             turn.identify(item.call, "", item.call.name or string(data.get("name")))
             item.call.unfinished = data.get("status") == "incomplete"
-            self._add_arguments(item, data.get("arguments"), final=True)
+            turn.restate(item.call, data.get("arguments"))
         elif kind == "message":
             self._complete_message(item, data)
         elif kind == "image_generation_call":
@@ -190,10 +190,10 @@ class ResponsesEvents(Events):
         fields = ("summary", "content", "encrypted_content")
         kept.update(present(**{name: data.get(name) for name in fields}))
         self.turn.charge(len(str(kept)))
-        parts = [*(data.get("summary") or ()), *(data.get("content") or ())]
-        for part in () if item.streamed else parts:
-            item.streamed = True
-            self.turn.reasoning(part.get("text") or "")
+        if not item.streamed:
+            for part in [*(data.get("summary") or ()), *(data.get("content") or ())]:
+                item.streamed = True
+                self.turn.reasoning(part.get("text") or "")
 
     def _complete_message(self, item: _Item, data: Json) -> None:
         turn, streamed, scored = self.turn, item.streamed, item.scored
