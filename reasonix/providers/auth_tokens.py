@@ -6,7 +6,6 @@ and callers wait for it as they wait for a socket. One that nobody waits for run
 
 from __future__ import annotations
 
-import contextvars
 import copy
 import math
 import os
@@ -20,6 +19,7 @@ import attrs
 from ..errors import ConnectError, ReasonixError
 from ..observe import log
 from ..transport.retry import cancelled
+from ..transport.threads import start_daemon
 from ..transport.watcher import TICK
 from .auth import Attempt, Signature, key_signature
 
@@ -40,13 +40,7 @@ class Fetch(Generic[T]):
         self._done = threading.Event()
         self._started = time.monotonic()
         self._error: BaseException | None = None
-        run = contextvars.copy_context().run
-        thread = threading.Thread(target=run, args=(self._run, work), name="reasonix-token")
-        thread.daemon = True
-        try:
-            thread.start()
-        except RuntimeError as error:
-            raise ConnectError(f"cannot start the thread that gets a token: {error}") from None
+        start_daemon(lambda: self._run(work), "reasonix-token", "get a token")
 
     def is_running(self, patience: float) -> bool:
         """One that hangs does not count, or it would block its successors for ever."""
@@ -141,5 +135,5 @@ class Renewed(Generic[T]):
             usable = now < held.expires
             if not running and (now >= held.renew or not usable):
                 fetch = process.fetch = Fetch(process.renew)
-        value: T = held.value if usable or not fetch else fetch.result(attempt, self._patience)
+        value: T = fetch.result(attempt, self._patience) if fetch and not usable else held.value
         return value

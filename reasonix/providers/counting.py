@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from typing import TYPE_CHECKING
 
@@ -24,7 +23,7 @@ def count(provider: HTTPProvider, request: Request, cancel: threading.Event) -> 
     if asked is None:
         return None
     try:
-        value, head, errors = fetch(
+        answer = fetch(
             provider.client,
             provider.endpoint,
             asked.path,
@@ -36,10 +35,8 @@ def count(provider: HTTPProvider, request: Request, cancel: threading.Event) -> 
         if counting.is_missing(error):
             return None
         raise
-    answer = value if isinstance(value, dict) else {}
-    if answer.get("error"):
-        raise errors.error(json.dumps(answer), request_id=head.request_id)
-    tokens = answer.get(asked.field)
+    answer.raise_for_error()
+    tokens = answer.value.get(asked.field) if isinstance(answer.value, dict) else None
     if type(tokens) is not int or tokens < 0:
         raise ProtocolError(f"{provider.name} did not send a count of tokens")
     return tokens

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Generator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ..errors import ProtocolError, StreamInterruptedError
 from ..transport.call import Call, Head, Upload
@@ -17,6 +17,8 @@ from ..wires.error_reader import ErrorReader
 from .endpoint import Endpoint
 from .reading import Reading
 
+T = TypeVar("T")
+
 
 class Fetched(NamedTuple):
     """`value` is the parsed JSON, or None for an empty body. `errors` reads an error inside it."""
@@ -24,6 +26,11 @@ class Fetched(NamedTuple):
     value: Any
     head: Head
     errors: ErrorReader
+
+    def raise_for_error(self) -> None:
+        """Some servers send an error with the status 200."""
+        if isinstance(self.value, dict) and self.value.get("error"):
+            raise self.errors.error(json.dumps(self.value), request_id=self.head.request_id)
 
 
 def fetch(
@@ -75,13 +82,21 @@ def lines(
     return client.open(prepare, cancel)
 
 
-class _Document(Reading):
+class _Items(Reading, Generic[T]):
+    """A body with no end mark of its own: it is whole if HTTP saw its proper end."""
+
     def __init__(self, errors: ErrorReader, limit: int) -> None:
         self._errors = errors
-        self._out: list[Fetched] = []
+        self._out: list[T] = []
         self.max_event = limit
         self.whole = self.ended = False
 
+    def take(self) -> list[T]:
+        out, self._out = self._out, []
+        return out
+
+
+class _Document(_Items[Fetched]):
     def begin(self, head: Head) -> None:
         self._head = head
 
@@ -92,10 +107,6 @@ class _Document(Reading):
         if clean:
             self._out.append(Fetched(self._parse(events[0][1]), self._head, self._errors))
             self.whole = True
-
-    def take(self) -> list[Fetched]:
-        out, self._out = self._out, []
-        return out
 
     def _parse(self, text: str) -> Any:
         name = self._errors.name
@@ -110,13 +121,7 @@ class _Document(Reading):
         raise ProtocolError(f"{name} did not send JSON: {sample!r}. Check the base URL.")
 
 
-class _Lines(Reading):
-    def __init__(self, errors: ErrorReader, limit: int) -> None:
-        self._errors = errors
-        self._out: list[str] = []
-        self.max_event = limit
-        self.whole = self.ended = False
-
+class _Lines(_Items[str]):
     def feed(self, events: list[Event]) -> None:
         self._out += [line for _, line in events]
 
@@ -124,7 +129,3 @@ class _Lines(Reading):
         if clean:
             self.feed(events)
             self.whole = True
-
-    def take(self) -> list[str]:
-        out, self._out = self._out, []
-        return out

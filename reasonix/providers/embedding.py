@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import contextvars
 import json
 import threading
 from array import array
@@ -17,11 +16,11 @@ from urllib.parse import quote
 
 import attrs
 
-from ..errors import APIError, ConfigError, ContextOverflowError, ProtocolError, ReasonixError
-from ..prices import dollars
+from ..errors import APIError, ConnectError, ContextOverflowError, ProtocolError, ReasonixError
 from ..results import Embeddings, Usage
 from ..transport.cancel import LinkedEvent
 from ..transport.terms import terms_of, with_terms
+from ..transport.threads import start_daemon
 from ..wires import embeddings
 from ..wires.decoder import WRONG_SHAPE
 from ..wires.values import well_formed
@@ -74,14 +73,9 @@ class _Job:
     def run(self) -> Embeddings:
         helpers = []
         try:
-            with contextlib.suppress(RuntimeError):  # Out of threads: fewer do the same work.
+            with contextlib.suppress(ConnectError):  # Out of threads: fewer do the same work.
                 for _ in range(min(AT_ONCE, len(self._waiting)) - 1):
-                    run = contextvars.copy_context().run
-                    helper = threading.Thread(
-                        target=run, args=(self._work,), name="reasonix-embed", daemon=True
-                    )
-                    helper.start()
-                    helpers.append(helper)
+                    helpers.append(start_daemon(self._work, "reasonix-embed", "embed"))
             self._work()
             for helper in helpers:
                 helper.join()
@@ -95,7 +89,9 @@ class _Job:
                     self._salvage.update(zip(texts, embeddings.as_lists(made)))
         usage = sum(self._usages, Usage())
         if self._failures:
-            failure = self._failures[0]
+            # Ctrl-C must not hide behind an earlier failure, which the caller may go on from.
+            interrupts = [each for each in self._failures if not isinstance(each, Exception)]
+            failure = (interrupts or self._failures)[0]
             if isinstance(failure, ReasonixError) and self._usages:
                 failure.usage = usage
             raise failure
@@ -143,14 +139,14 @@ class _Job:
 
     def _read(self, fetched: Fetched, texts: list[str]) -> list[array[float]]:
         name, value = self._endpoint.name, fetched.value
-        if isinstance(value, dict) and value.get("error"):
-            raise fetched.errors.error(json.dumps(value), request_id=fetched.head.request_id)
+        fetched.raise_for_error()
         try:
             answer = self._route.read(value, fetched.head.headers)
             vectors = [embeddings.floats(vector) for vector in answer.vectors]
         except (*WRONG_SHAPE, OverflowError):
             raise ProtocolError(f"{name} did not send a vector of numbers for each text") from None
-        self._usages.append(_usage(answer.tokens, value.get("usage"), texts))
+        tokens = answer.tokens or sum(map(estimate.text_tokens, texts))
+        self._usages.append(Usage(tokens, cost=answer.cost, estimated=not answer.tokens))
         if isinstance(value.get("model"), str) and value["model"]:
             self._model = value["model"]
         if len(vectors) != len(texts):
@@ -158,15 +154,6 @@ class _Job:
         if answer.truncated:
             raise ContextOverflowError(f"{name} cut a text that was too long (it says so).")
         return vectors
-
-
-def _usage(tokens: int, reported: object, texts: list[str]) -> Usage:
-    cost = None
-    if isinstance(reported, dict) and isinstance(reported.get("cost"), (int, float)):
-        with contextlib.suppress(ConfigError, ValueError):
-            cost = dollars(f"{reported['cost']:.15f}".rstrip("0"))
-    count = tokens or sum(map(estimate.text_tokens, texts))
-    return Usage(count, cost=cost, estimated=not tokens)
 
 
 def _advise_splitting(error: ContextOverflowError) -> None:

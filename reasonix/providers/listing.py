@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,8 +33,7 @@ def list_models(client: Client, endpoint: Endpoint, read: ReadPage) -> list[str]
 
 
 def _read(page: Fetched, read: ReadPage) -> tuple[list[str], Mapping[str, str]]:
-    if isinstance(page.value, dict) and page.value.get("error"):
-        raise page.errors.error(json.dumps(page.value))
+    page.raise_for_error()
     try:
         names, query = read(page.value)
         if all(isinstance(name, str) for name in names):

@@ -8,12 +8,14 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import attrs
 
 from ..errors import APIError, ConfigError
 from ..request import Request
+from .openai_fields import reported_cost
 from .values import number
 from .wire import Json, Target, present
 
@@ -41,6 +43,7 @@ class Answer(NamedTuple):
     tokens: int
     #: The vendor says that it cut a text.
     truncated: bool = False
+    cost: Decimal | None = None
 
 
 @attrs.frozen
@@ -144,7 +147,8 @@ def _read_openai(answer: Any, headers: Mapping[str, str]) -> Answer:
     numbered = any(item.get("index") for item in items)
     places = {(item.get("index") or 0) if numbered else at: item for at, item in enumerate(items)}
     vectors = [places[at]["embedding"] for at in range(len(items))]
-    return Answer(vectors, number(usage.get("prompt_tokens") or usage.get("total_tokens")))
+    tokens = number(usage.get("prompt_tokens") or usage.get("total_tokens"))
+    return Answer(vectors, tokens, cost=reported_cost(usage))
 
 
 def _ollama_body(ask: Ask) -> Json:

@@ -117,7 +117,7 @@ def test_no_thread_for_a_token_is_our_error(monkeypatch):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse_to_start)
-    with pytest.raises(reasonix.ConnectError, match="cannot start"):
+    with pytest.raises(reasonix.ConnectError, match="cannot get a token"):
         auth_tokens.Fetch(str)
 
 

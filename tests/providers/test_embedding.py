@@ -16,7 +16,7 @@ from reasonix.testing.embeddings import vector
 from reasonix.wires import embeddings
 from reasonix.wires.decoder import WRONG_SHAPE
 
-from ..observe import PATIENCE, eventually, our_threads, set_after
+from ..observe import PATIENCE, eventually, our_threads
 
 TITAN, COHERE = "bedrock/amazon.titan-embed-text-v2:0", "bedrock/cohere.embed-v4:0"
 VERTEX = "/v1/projects/scripted/locations/global/publishers/google/models"
@@ -115,14 +115,13 @@ def test_four_requests_are_in_flight_at_once_and_cancel_closes_them_all(server):
 
 
 def test_the_first_failure_stops_the_others_and_carries_what_was_paid(server):
-    hanging, third = threading.Event(), threading.Event()
+    all_sent = threading.Event()
 
     def reply(request):
-        text = request.json["inputText"]
-        if text == "refused":
-            return [pause(set_after(third)), refuse(401)]
-        (third if text == "after" else hanging).set()
-        return "" if text == "paid" else hang()
+        if len(server.requests) == 5:
+            all_sent.set()
+        replies = {"paid": "", "refused": [pause(all_sent), refuse(401)]}
+        return replies.get(request.json["inputText"], hang())
 
     server.play(reply)
     provider, cancel = server.connect(TITAN, price=reasonix.Price(1000, 0)), threading.Event()
@@ -130,6 +129,36 @@ def test_the_first_failure_stops_the_others_and_carries_what_was_paid(server):
         provider.embed(["paid", "refused", "hangs", "hangs", "after", "never"], cancel=cancel)
     assert (caught.value.usage, caught.value.usage.cost) == (Usage(1), Decimal("0.001"))
     assert len(server.requests) == 5 and not cancel.is_set()
+
+
+def test_an_interrupt_is_not_hidden_by_an_earlier_failure(server):
+    signing = threading.Event()
+
+    def key():
+        if threading.current_thread().name == "reasonix-embed":
+            assert signing.wait(PATIENCE)
+            return "k"
+        signing.set()
+        eventually(lambda: "reasonix-embed" not in our_threads())
+        raise KeyboardInterrupt
+
+    server.play(refuse(400, "input is too long"))
+    with pytest.raises(KeyboardInterrupt):
+        server.connect(TITAN, api_key=key).embed(["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "reported, cost",
+    [
+        ({"cost": 1, "is_byok": True, "cost_details": {"upstream_inference_cost": 2}}, 3),
+        ({"cost": 10**400}, None),
+        ({"cost": True}, None),
+    ],
+    ids=["own key", "too large", "no number"],
+)
+def test_a_reported_cost_is_read_as_a_chats_is(server, reported, cost):
+    server.play(document({"data": [{"embedding": [1]}], "usage": reported}))
+    assert server.connect("openrouter").embed("a").usage.cost == cost
 
 
 def test_without_threads_the_caller_does_the_work(server, monkeypatch):
