@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..imports import importing
@@ -13,9 +15,15 @@ if TYPE_CHECKING:
 def lookup(vendor: str, model: str) -> Entry | None:
     """Return what the catalog has on a model at its vendor's own service. It loads the table."""
     try:
-        with importing:
-            from .entries import find
+        find = _finder()
     except (OSError, ImportError):  # Out of descriptors: an answer is worth more than its price.
         return None
-
     return find(vendor, model)
+
+
+@functools.cache
+def _finder() -> Callable[[str, str], Entry | None]:
+    """Cached, so that a request does not wait for the lock while another thread imports."""
+    with importing:
+        from .entries import find
+    return find

@@ -6,22 +6,16 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
-import attrs
-
 from ..errors import ConfigError
+from ..imports import importing
 from ..providers.auth import Auth
 from ..wires import wire_named
 from ..wires.wire import Wire
 from . import urls
 from .options import Options, check_place
-from .presets import PRESETS, Preset
+from .presets import PRESETS
 
-CLOUD_PRESETS = {
-    "bedrock": Preset("bedrock", "", ("AWS_BEARER_TOKEN_BEDROCK",)),
-    "vertex": Preset("gemini", "", ("VERTEX_API_KEY",)),
-    "voyage": Preset("chat", "https://api.voyageai.com/v1", ("VOYAGE_API_KEY",)),
-}
-VENDORS = {**PRESETS, **CLOUD_PRESETS}
+VENDORS = PRESETS
 
 # Anyone can own a name under amazonaws.com or googleapis.com, so these are exact.
 _AWS_HOST = re.compile(
@@ -49,11 +43,6 @@ class Address(NamedTuple):
     query: str
 
 
-def takes(vendor: str, option: str) -> bool:
-    """Tell whether `vendor` has a "region" or a "project"."""
-    return (vendor, option) in _VARIABLES
-
-
 def is_own(vendor: str, base_url: str) -> bool:
     """Tell whether `base_url` is the own address of the cloud `vendor`."""
     known = _HOSTS.get(vendor)
@@ -61,31 +50,21 @@ def is_own(vendor: str, base_url: str) -> bool:
 
 
 def bedrock(typed: str | None, options: Options, environ: Mapping[str, str]) -> Address:
-    from ..transport.framing.aws import Frames
-    from ..wires.bedrock import WIRE
+    with importing:
+        from ..transport.framing.aws import Frames
 
-    if typed is None:
-        region = _place("bedrock", "region", options, environ)
-        if region is None:
-            from ..providers.cloud_auth import profile_region
-
-            region = profile_region() or _missing("bedrock", "region")
-        region = check_place("region", region).lower()
-        typed = f"https://bedrock-runtime.{region}.amazonaws.com"
-        typed += ".cn" if region.startswith("cn-") else ""
-    scheme, host, path, query = urls.split(typed)
-    wire = attrs.evolve(WIRE, framing=Frames)
-    return Address(wire, f"{scheme}://{host}{path.rstrip('/')}", query)
+    scheme, host, path, query = urls.split(
+        _bedrock_host(options, environ) if typed is None else typed
+    )
+    return Address(wire_named("bedrock", Frames), f"{scheme}://{host}{path.rstrip('/')}", query)
 
 
 def vertex(
     model: str, typed: str | None, options: Options, environ: Mapping[str, str], keyed: bool
 ) -> Address:
-    wire, publisher = attrs.evolve(wire_named("gemini"), models=None), "google"
+    wire, publisher = wire_named("vertex-gemini"), "google"
     if model.lower().startswith("claude-"):
-        from ..wires.vertex import CLAUDE
-
-        wire, publisher = CLAUDE, "anthropic"
+        wire, publisher = wire_named("vertex-claude"), "anthropic"
     # An express key belongs to no project or region, and reaches Gemini alone.
     if keyed and publisher == "google" and not (options.project or options.region):
         region, parent = "global", ""
@@ -103,7 +82,8 @@ def vertex(
 
 def own_auth(vendor: str, base_url: str, patience: float, otherwise: str) -> Auth:
     """Return the cloud's credentials for its own `base_url`. They are sought at the first call."""
-    from ..providers import cloud_auth
+    with importing:
+        from ..providers import cloud_auth
 
     host = urls.host_of(base_url)
     if vendor == "bedrock" and (found := _AWS_HOST(host)):
@@ -115,6 +95,18 @@ def own_auth(vendor: str, base_url: str, patience: float, otherwise: str) -> Aut
         return cloud_auth.EntraAuth(f"https://{service}.azure.{found[2]}/.default", patience)
     cloud_auth.require("gcp", vendor, otherwise)
     return cloud_auth.GoogleAuth(patience)
+
+
+def _bedrock_host(options: Options, environ: Mapping[str, str]) -> str:
+    region = _place("bedrock", "region", options, environ)
+    if region is None:
+        with importing:
+            from ..providers.cloud_auth import profile_region
+
+        region = check_place("region", profile_region() or _missing("bedrock", "region"))
+    region = region.lower()
+    domain = "amazonaws.com.cn" if region.startswith("cn-") else "amazonaws.com"
+    return f"bedrock-runtime.{region}.{domain}"
 
 
 def _vertex_host(region: str) -> str:

@@ -10,14 +10,15 @@ import attrs
 
 from ..checks import suggest
 from ..errors import ConfigError, UnknownModelError
+from ..imports import importing
 from ..prices import Price
 from ..providers.auth import KeySource
 from ..providers.provider import Provider
 from ..transport.policy import Retry, Timeouts
 from . import file
-from .clouds import VENDORS
 from .options import Options, Trace
-from .vendors import SOME_VENDORS, provider_for, takes
+from .presets import PRESETS
+from .vendors import provider_for
 
 if TYPE_CHECKING:
     import requests
@@ -82,7 +83,8 @@ def resolve(
     if pool is None:
         return provider_for(*members[0], options, config, environ)
 
-    from ..routing.pool import Pool
+    with importing:
+        from ..routing.pool import Pool
 
     names = [name for name, _ in members]
     shares = _shares(ref, names, options, config)
@@ -101,19 +103,21 @@ def _shares(ref: str, names: list[str], options: Options, config: file.Config) -
                     f"{ref} is a pool of several vendors, and {secret} would go to them all. "
                     "Give each its own in the config file."
                 )
-    vendors = [config.endpoint(name).vendor for name in names]
+    presets = [config.endpoint(name).preset for name in names]
     # An option that no member takes stays, so that the first one reports it.
-    taken = [name for name in SOME_VENDORS if any(takes(vendor, name) for vendor in vendors)]
+    taken = {option for preset in presets for option in preset.options}
     shares = []
-    for vendor in vendors:
-        without: dict[str, Any] = {name: None for name in taken if not takes(vendor, name)}
+    for preset in presets:
+        without: dict[str, Any] = dict.fromkeys(taken.difference(preset.options))
         shares.append(attrs.evolve(options, **without))
     return shares
 
 
 def _split(ref: str, config: file.Config) -> tuple[str, str]:
     vendor, _, model = ref.partition("/")
-    vendor, known = vendor.lower(), {**VENDORS, **config.endpoints}
+    vendor, known = vendor.lower(), {**PRESETS, **config.endpoints}
+    if not model.isprintable():
+        raise UnknownModelError(f"the name {ref!a:.80} has a character that cannot be printed")
     if vendor in known and model:
         return vendor, model
     if vendor in known:

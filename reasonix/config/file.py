@@ -15,16 +15,17 @@ import attrs
 from ..checks import check_number, suggest
 from ..errors import ConfigError
 from ..formats import textfile
+from ..imports import importing
 from ..prices import Price
-from . import clouds, urls
-from .clouds import CLOUD_PRESETS, VENDORS
+from . import urls
 from .options import Options
-from .presets import BROKER, Preset
+from .presets import PRESETS, SOME_VENDORS, Preset
 
 VERSIONS = ("1", "2")
 #: What a variable's name looks like. A long run of letters and digits is a key, typed by mistake.
 VARIABLE = r"(?!.*[A-Za-z0-9]{24})[A-Za-z_][A-Za-z0-9_]*"
 
+_PRESETS_SINCE_2 = ("bedrock", "vertex", "voyage")
 _NUMBER = (int, float)
 _AMOUNT = (int, float, str)
 _TOP = {"version": object, "default": str, "aliases": dict, "endpoints": dict, "broker": dict}
@@ -35,7 +36,8 @@ _ENDPOINT = {"vendor": str, "base_url": str, "key_env": str, "bearer_env": str, 
 _PRICE = dict.fromkeys(("input", "output", "cached", "cache_write"), _AMOUNT)
 _POOL = {"models": list, "balance": bool, "cooldown": _NUMBER, "hedge": _NUMBER}
 _BROKER = {"models": list}
-_MCP = {"command": list, "url": str, "env": dict, "headers": dict, "key_env": str}
+_MCP: dict[str, Any] = {"command": list, "url": str, "env": dict, "headers": dict, "key_env": str}
+_MCP |= {"timeout": _NUMBER}
 _KINDS = {str: "a string", dict: "a table", list: "a list", bool: "true or false"}
 _KINDS |= {int: "a whole number"}
 
@@ -85,7 +87,7 @@ class Config:
     mcp: dict[str, McpServer] = attrs.Factory(dict)
 
     def endpoint(self, name: str) -> OwnEndpoint:
-        return self.endpoints.get(name) or OwnEndpoint(name, VENDORS[name])
+        return self.endpoints.get(name) or OwnEndpoint(name, PRESETS[name])
 
     def pool(self, ref: str) -> PoolAlias | None:
         return self.pools.get(self.aliases.get(ref.lower(), ref).lower())
@@ -117,10 +119,11 @@ def load() -> Config:
     path = location()
     if not os.environ.get("REASONIX_CONFIG") and not (path.is_absolute() and os.path.exists(path)):
         return Config()
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+    with importing:
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
 
     text = textfile.read(path).replace("\xa0", " ")  # As web pages have their spaces.
     try:
@@ -153,7 +156,7 @@ def _config(data: dict[str, Any], folder: Path) -> Config:
             raise ValueError(f"aliases.{name}: {inner[0]} is a pool too. List its models instead.")
     for ref, table in top.get("models", {}).items():
         vendor, _, model = ref.strip().partition("/")
-        if not model or vendor.lower() not in {**VENDORS, **config.endpoints}:
+        if not model or vendor.lower() not in {**PRESETS, **config.endpoints}:
             raise ValueError(
                 f'models.{ref} must name a vendor and a model: [models."vendor/model"]'
             )
@@ -171,6 +174,9 @@ def _pool(name: str, data: Any) -> PoolAlias:
     models = tuple(ref.strip() for ref in _words(table.pop("models", []), where))
     if not models:
         raise ValueError(f"{where} needs at least one model")
+    with _within(where):
+        for setting in ("cooldown", "hedge"):
+            check_number(setting, table.get(setting, 0))
     return PoolAlias(models, table)
 
 
@@ -179,26 +185,25 @@ def _endpoint(name: str, data: Any, version: str, folder: Path) -> OwnEndpoint:
     if not isinstance(data, dict) or "/" in name:
         raise ValueError(f"{where} must be a table, with no slash in its name")
     table = _table(data, f"{where}.", _ENDPOINT | _OPTIONS)
-    known = own_name in VENDORS
-    if version == "1" and own_name in CLOUD_PRESETS and "base_url" in table:
-        known = "region" in table or "project" in table  # Version 1 had no preset of that name.
+    known = own_name in PRESETS
+    if version == "1" and own_name in _PRESETS_SINCE_2 and "base_url" in table:
+        known = "region" in table or "project" in table
     vendor = table.get("vendor", name if known else "openai").lower()
-    if vendor not in VENDORS:
+    if vendor not in PRESETS:
         raise ValueError(
-            f"{where}.vendor: there is no vendor {vendor!r}. {suggest(vendor, VENDORS)}"
+            f"{where}.vendor: there is no vendor {vendor!r}. {suggest(vendor, PRESETS)}"
         )
     if not (known or "vendor" in table or "base_url" in table):
         raise ValueError(f"{where} needs a base_url or a vendor")
-    for option in ("region", "project", "reconnect"):
-        fits = vendor == BROKER if option == "reconnect" else clouds.takes(vendor, option)
-        if option in table and not fits:
+    for option in SOME_VENDORS:
+        if option in table and option not in PRESETS[vendor].options:
             raise ValueError(f"{where}.{option}: the vendor {vendor} has none")
     if "key_env" in table and "bearer_env" in table:
         raise ValueError(f"{where} takes key_env or bearer_env, not both")
     with _within(f"{where}.base_url"):
         urls.split(table.get("base_url", "localhost"))
     headers = _strings(table.get("headers", {}), f"{where}.headers")
-    preset = attrs.evolve(VENDORS[vendor], headers=headers)
+    preset = attrs.evolve(PRESETS[vendor], headers=headers)
     if "key_env" in table:
         preset = attrs.evolve(preset, key_variables=(table["key_env"],), needs_key=True)
     elif "base_url" in table and vendor != own_name:  # The vendor's key is not for this host.
@@ -226,14 +231,12 @@ def _options(table: dict[str, Any], where: str, folder: Path) -> Options:
 
 def _mcp(name: str, data: Any) -> McpServer:
     where = f"mcp.{name}"
-    table = _table(data, f"{where}.", {**_MCP, "timeout": _NUMBER})
+    table = _table(data, f"{where}.", _MCP)
     if bool(table.get("command")) == bool(table.get("url")):
         raise ValueError(f"{where} needs either a command or a url")
-    needs, others = (
-        ("url", ["headers", "key_env"]) if table.get("command") else ("command", ["env"])
-    )
-    if misplaced := [field for field in others if field in table]:
-        raise ValueError(f"{where}.{misplaced[0]} is for a server with a {needs}")
+    for field, needs in {"headers": "url", "key_env": "url", "env": "command"}.items():
+        if field in table and not table.get(needs):
+            raise ValueError(f"{where}.{field} is for a server with a {needs}")
     _words(table.get("command", []), f"{where}.command")
     for field in ("env", "headers"):
         _strings(table.get(field, {}), f"{where}.{field}")

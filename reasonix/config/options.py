@@ -46,6 +46,8 @@ class Options:
     def __attrs_post_init__(self) -> None:
         if self.api_key is not None and self.bearer is not None:
             raise ConfigError("pass api_key or bearer, not both. A second key can go in headers.")
+        if self.headers and not isinstance(self.headers, Mapping):
+            raise ConfigError(f"headers must be a dict, not {type(self.headers).__name__}")
         if self.price is not None and not isinstance(self.price, Price):
             raise ConfigError(f"price must be a reasonix.Price, not {type(self.price).__name__}")
         if self.context_window is not None:

@@ -9,13 +9,15 @@ import attrs
 from ..wires.wire import Quirks
 
 BROKER = "broker"
+#: The options that only some vendors take, and which.
+SOME_VENDORS = {"region": "bedrock and vertex", "project": "vertex", "reconnect": "a broker"}
 
 
 @attrs.frozen
 class Preset:
-    #: A name that `wire_named` takes, or BROKER.
+    #: A name for `wire_named`, or BROKER.
     wire: str
-    #: A bare path means that each user has a host of their own.
+    #: A bare path means that each user has a host of their own; none, that each region has.
     url: str
     key_variables: tuple[str, ...]
     quirks: Quirks = attrs.Factory(Quirks)
@@ -26,6 +28,8 @@ class Preset:
     #: The quirks at any other host, for a name that also stands for its wire.
     elsewhere: Quirks | None = None
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    #: Those of SOME_VENDORS that it takes.
+    options: tuple[str, ...] = ()
 
 
 _NEW_LIMIT = "max_completion_tokens"
@@ -217,6 +221,9 @@ PRESETS = {
             prefill_with_thinking=False,
         ),
     ),
+    "bedrock": Preset("bedrock", "", ("AWS_BEARER_TOKEN_BEDROCK",), options=("region",)),
+    "vertex": Preset("vertex-gemini", "", ("VERTEX_API_KEY",), options=("region", "project")),
+    "voyage": Preset("embeddings-only", "https://api.voyageai.com/v1", ("VOYAGE_API_KEY",)),
     "ollama": Preset(
         "chat",
         "http://localhost:11434/v1",
@@ -265,5 +272,6 @@ PRESETS = {
         "http://127.0.0.1:8765/v1",
         ("REASONIX_BROKER_TOKEN",),
         url_variables=("REASONIX_BROKER_URL",),
+        options=("reconnect",),
     ),
 }

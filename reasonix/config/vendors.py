@@ -13,9 +13,8 @@ import re
 from collections.abc import Mapping
 from urllib.parse import parse_qsl
 
-import attrs
-
 from ..errors import ConfigError
+from ..imports import importing
 from ..providers.auth import Auth, EnvKey, Key
 from ..providers.endpoint import Endpoint
 from ..providers.http import HTTPProvider
@@ -26,17 +25,10 @@ from ..wires.wire import Target
 from . import clouds, urls
 from .file import Config, OwnEndpoint
 from .options import Options
-from .presets import BROKER
-
-#: The options that only some vendors take, and which.
-SOME_VENDORS = {"region": "bedrock and vertex", "project": "vertex", "reconnect": "a broker"}
+from .presets import BROKER, SOME_VENDORS
 
 _OPENAI_HEADERS = {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
 _KEY_NAME = re.compile(r"authorization|.*key", re.IGNORECASE).fullmatch
-
-
-def takes(vendor: str, option: str) -> bool:
-    return vendor == BROKER if option == "reconnect" else clouds.takes(vendor, option)
 
 
 def provider_for(
@@ -44,7 +36,7 @@ def provider_for(
 ) -> Provider:
     own, ref = config.endpoint(name), f"{name}/{model}"
     for option, takers in SOME_VENDORS.items():
-        if getattr(given, option) is not None and not takes(own.vendor, option):
+        if getattr(given, option) is not None and option not in own.preset.options:
             raise ConfigError(f"{option} is for {takers}, not for {name}")
     options = given.over(config.models.get(ref, Options())).over(own.defaults)
     trace = _trace(given, options, environ)
@@ -53,7 +45,8 @@ def provider_for(
     preset = own.preset
 
     if preset.wire == BROKER:
-        from ..providers.remote import RemoteProvider
+        with importing:
+            from ..providers.remote import RemoteProvider
 
         base, query = urls.normalise(typed or "", preset.url, "v1", "/stream")
         headers = _headers(name, own, options, base, environ)
@@ -102,10 +95,6 @@ def _address(
         keyed = bool(options.api_key or (_has_env_key(own, options) and not has_bearer))
         return clouds.vertex(model, typed, options, environ, keyed)
     wire = wire_named(own.preset.wire)
-    if own.vendor == "voyage":
-        from ..wires.embeddings import no_chat
-
-        wire = attrs.evolve(wire, build=no_chat, models=None)
     route = wire.path.format(model=model.removeprefix("models/"))
     return clouds.Address(wire, *urls.normalise(typed or "", own.preset.url, wire.version, route))
 
@@ -123,7 +112,7 @@ def _configured_url(name: str, own: OwnEndpoint, environ: Mapping[str, str]) -> 
         preset.url if urls.host_of(preset.url) else None,
     ]
     url = next((url for url in candidates if url and url.strip()), None)
-    if url is None and not takes(own.vendor, "region"):
+    if url is None and "region" not in preset.options:
         raise ConfigError(f"{name} has no fixed address: set {variable}, or pass base_url")
     return url
 
@@ -154,7 +143,8 @@ def _auth(
     timeouts, variables = options.timeouts, own.preset.key_variables
     patience = min(timeouts.idle or math.inf, timeouts.total or math.inf)
     if callable(options.bearer) and not isinstance(options.bearer, EnvKey):
-        from ..providers.auth_tokens import BearerFunction
+        with importing:
+            from ..providers.auth_tokens import BearerFunction
 
         return BearerFunction(options.bearer, patience)
     if options.bearer is not None:

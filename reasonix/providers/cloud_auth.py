@@ -14,6 +14,7 @@ import time
 from typing import Any
 
 from ..errors import AuthError, ConfigError, ConnectError, ReasonixError
+from ..imports import importing
 from .auth import Attempt, Signature, key_signature
 from .auth_tokens import Renewed
 
@@ -82,9 +83,11 @@ class _AwsSource(_Source):
     extra = "aws"
 
     def _fetch(self) -> tuple[Any, float]:
-        import botocore.auth
-        import botocore.exceptions
-        import botocore.session
+        with importing:
+            import botocore.auth
+            import botocore.awsrequest
+            import botocore.exceptions
+            import botocore.session
 
         self._credentials = self._credentials or botocore.session.Session().get_credentials()
         if self._credentials is None:
@@ -96,8 +99,9 @@ class _GoogleSource(_Source):
     extra = "gcp"
 
     def _fetch(self) -> tuple[Any, float]:
-        import google.auth
-        import google.auth.transport.requests
+        with importing:
+            import google.auth
+            import google.auth.transport.requests
 
         find: Any = google.auth.default
         credentials = self._credentials = self._credentials or find(scopes=[GOOGLE_SCOPE])[0]
@@ -115,7 +119,8 @@ class _EntraSource(_Source):
         self._scope = scope
 
     def _fetch(self) -> tuple[Any, float]:
-        import azure.identity
+        with importing:
+            import azure.identity
 
         self._credentials = self._credentials or azure.identity.DefaultAzureCredential()
         token = self._credentials.get_token(self._scope)
@@ -170,8 +175,9 @@ class EntraAuth:
 def profile_region() -> str | None:
     """Return the region of the user's AWS profile. This reads files, and seeks no credentials."""
     try:
-        import botocore.exceptions
-        import botocore.session
+        with importing:
+            import botocore.exceptions
+            import botocore.session
     except ImportError:
         return None
     try:

@@ -3,18 +3,32 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import attrs
 
 from ..imports import importing
 
 if TYPE_CHECKING:
     from .wire import Wire
 
-_PACKAGES = {"chat": "chat", "responses": "responses", "messages": "anthropic", "gemini": "gemini"}
+#: Pickles hold these names.
+_PLACES = {
+    "chat": "chat.WIRE",
+    "responses": "responses.WIRE",
+    "messages": "anthropic.WIRE",
+    "gemini": "gemini.WIRE",
+    "bedrock": "bedrock.WIRE",
+    "vertex-claude": "vertex.CLAUDE",
+    "vertex-gemini": "gemini.ON_VERTEX",
+    "embeddings-only": "embeddings.NO_CHAT",
+}
 
 
-def wire_named(name: str) -> Wire:
+def wire_named(name: str, framing: Callable[[int], Any] | None = None) -> Wire:
     """Import a wire. Most programs speak one, and should not wait for the others."""
+    module, _, constant = _PLACES[name].partition(".")
     with importing:
-        wire: Wire = importlib.import_module(f".{_PACKAGES[name]}", __name__).WIRE
-    return wire
+        wire: Wire = getattr(importlib.import_module(f".{module}", __name__), constant)
+    return attrs.evolve(wire, framing=framing) if framing else wire

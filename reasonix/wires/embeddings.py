@@ -17,7 +17,7 @@ from ..errors import APIError, ConfigError
 from ..request import Request
 from .openai_fields import reported_cost
 from .values import number
-from .wire import Json, Target, present
+from .wire import Events, Json, Target, Wire, present
 
 _TASKS = {None: None, "query": "RETRIEVAL_QUERY", "document": "RETRIEVAL_DOCUMENT"}
 _TOO_MANY = re.compile(
@@ -82,9 +82,12 @@ def route_for(service: str, model: str) -> Route:
     return _ROUTES.get(service, OPENAI)
 
 
-def no_chat(request: Request, target: Target) -> Json:
-    """Stands in for the wire of a vendor that has embeddings alone."""
+def _no_chat(request: Request, target: Target) -> Json:
     raise ConfigError(f"{target.vendor} only makes embeddings: call embed, or `reasonix embed`")
+
+
+#: The wire of a vendor that has embeddings alone.
+NO_CHAT = Wire(name="embeddings-only", path="/embeddings", build=_no_chat, events=Events, models=None)
 
 
 def wants_fewer(error: APIError) -> bool:

@@ -6,6 +6,7 @@ import functools
 
 import attrs
 
+from ..imports import for_a_call
 from ..messages import Message, parts_of
 from ..request import Request
 from . import wire_named
@@ -52,4 +53,5 @@ def _switched() -> Wire:
         "max_completion_tokens": ("max_output_tokens",),
         "max_tokens": ("max_output_tokens",),
     }
-    return attrs.evolve(wire_named("responses"), build=_build, sampling=sampling)
+    with for_a_call("the Responses API"):
+        return attrs.evolve(wire_named("responses"), build=_build, sampling=sampling)

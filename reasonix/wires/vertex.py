@@ -20,6 +20,7 @@ def _build(request: Request, target: Target) -> Json:
 
 CLAUDE = attrs.evolve(
     anthropic.WIRE,
+    variant="vertex-claude",
     path="/models/{model}:streamRawPredict",
     build=_build,
     key_header="x-goog-api-key",

@@ -11,6 +11,7 @@ from ..catalog.traits import Traits, traits
 from ..errors import APIError, ConfigError
 from ..pickles import with_later_fields
 from ..request import EFFORTS, Request
+from . import wire_named
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -145,6 +146,8 @@ def _openai_models(page: Any) -> tuple[list[Any], Mapping[str, str]]:
 @attrs.frozen(kw_only=True)
 class Wire:
     name: str
+    #: What `wire_named` calls it, if it is a changed copy of the wire `name`.
+    variant: str | None = None
     #: The path below the base URL; ``{model}`` is filled in.
     path: str
     build: Callable[[Request, Target], Json]
@@ -168,6 +171,10 @@ class Wire:
     hints: Callable[[Request, Target], Mapping[str, Path]] | None = None
     #: The headers that a request and its body call for.
     headers_for: Callable[[Request, Json], dict[str, str]] = _no_headers
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By value, a pickled provider would hold the names of all of its wire's functions."""
+        return wire_named, (self.variant or self.name, self.framing)
 
     def hints_for(self, request: Request, target: Target) -> Mapping[str, Path]:
         return self.hints(request, target) if self.hints else self.sampling

@@ -8,7 +8,7 @@ import pytest
 import reasonix
 from reasonix import Usage, catalog
 from reasonix.catalog import entries, schedule, table
-from reasonix.config.clouds import VENDORS
+from reasonix.config.presets import PRESETS
 from reasonix.prices import Billed, priced
 
 UTC = datetime.timezone.utc
@@ -67,7 +67,7 @@ def test_what_is_not_listed_has_no_price():
 def test_presets_that_share_a_list_and_dated_names_find_their_model():
     assert catalog.lookup("openai-responses", "GPT-6-Luna-20261001").name == "gpt-6-luna"
     assert catalog.lookup("vertex", "claude-haiku-4-5@20251001").context_window == 200_000
-    assert set(table.TABLES) <= set(VENDORS)
+    assert set(table.TABLES) <= set(PRESETS)
 
 
 def test_a_listed_price_is_a_plain_value():

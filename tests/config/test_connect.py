@@ -45,9 +45,10 @@ VENDORS = {
     "lmstudio": ("LMSTUDIO_API_KEY", "http://localhost:1234/v1" + CHAT),
 }
 KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key", "azure": "api-key"}
+TESTED_APART = {"bedrock", "vertex", "voyage", "broker"}
 
 
-@pytest.mark.parametrize("vendor", sorted(PRESETS.keys() - {"broker"}))
+@pytest.mark.parametrize("vendor", sorted(PRESETS.keys() - TESTED_APART))
 def test_a_preset_has_its_url_variable_and_header(vendor, monkeypatch):
     variable, url = VENDORS[vendor]
     monkeypatch.setenv(variable, " pasted-key\r\n")
@@ -133,6 +134,9 @@ def test_a_callable_key_is_asked_before_each_request(server):
         ("gpt-6-luna", {}, UnknownModelError, "vendor/model"),
         ("openai/", {}, UnknownModelError, "name a model"),
         (None, {}, ConfigError, "string"),
+        ("ollama/caf\udce9", {}, UnknownModelError, "cannot be printed"),
+        ("ollama/pasted\u200b", {}, UnknownModelError, r"pasted\\u200b"),
+        ("ollama/m", {"headers": [("X-Key", "secret")]}, ConfigError, "must be a dict"),
         ("azure/m", {"api_key": "k"}, ConfigError, "AZURE_BASE_URL"),
         ("openai/m", {"base_url": "ftp://h.test?key=secret"}, ConfigError, "not an http"),
         ("openai/m", {"base_url": "http://h.test:port"}, ConfigError, "not an http"),

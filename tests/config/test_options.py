@@ -199,6 +199,7 @@ def test_a_wrong_option_is_named(options, said):
         ("aliases.a = ['x/y', 2]", "aliases.a.1 must be a string"),
         ("aliases.a = ['a']", "aliases.a: a is a pool too"),
         ("aliases.a = { models = ['x/y'], hedge = 'soon' }", "aliases.a.hedge must be a number"),
+        ("aliases.a = { models = ['x/y'], cooldown = -1 }", "aliases.a: cooldown must be"),
         ("endpoints.groq.region = 'eu'", "endpoints.groq.region: the vendor groq has none"),
         ("endpoints.bedrock.region = 'a.b'", "endpoints.bedrock: a region is letters"),
         ("endpoints.groq.bearer = 'secret'", "Set bearer_env instead"),

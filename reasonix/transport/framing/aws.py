@@ -17,7 +17,9 @@ MAX_HEADERS = 128 * 1024
 
 _PRELUDE = struct.Struct(">III")
 _CRC = 4
-#: The size of a header's value by its type. Bytes (6) and strings (7) say their own.
+_DAMAGED = "a frame's checksum is wrong"
+#: The types of a header's value that say their own size; and the sizes of the others.
+_BYTES, _STRING = 6, 7
 _VALUE_SIZES = {0: 0, 1: 0, 2: 1, 3: 2, 4: 4, 5: 8, 8: 8, 9: 16}
 
 
@@ -63,11 +65,7 @@ class Frames:
             return None
         size, headers, crc = _PRELUDE.unpack_from(self._pending)
         if zlib.crc32(self._pending[:8]) != crc:
-            raise NotAnAnswer(
-                "a frame's checksum is wrong"
-                if self._framed
-                else "the body is not an AWS event stream. Check the base URL"
-            )
+            raise NotAnAnswer(_DAMAGED if self._framed else "the body is not an AWS event stream")
         self._framed = True
         self._check_size(size)
         if headers > min(MAX_HEADERS, size - _PRELUDE.size - _CRC):
@@ -77,7 +75,7 @@ class Frames:
         frame = bytes(self._pending[:size])
         del self._pending[:size]
         if zlib.crc32(frame[:-_CRC]) != int.from_bytes(frame[-_CRC:], "big"):
-            raise NotAnAnswer("a frame's checksum is wrong")
+            raise NotAnAnswer(_DAMAGED)
         return frame
 
 
@@ -107,11 +105,11 @@ def _headers(data: bytes) -> dict[str, str]:
             name = data[at + 1 : at + 1 + data[at]]
             at += 1 + data[at]
             kind = data[at]
-            if kind in (6, 7):
+            if kind in (_BYTES, _STRING):
                 size, at = struct.unpack_from(">H", data, at + 1)[0], at + 3
             else:
                 size, at = _VALUE_SIZES[kind], at + 1
-            if kind == 7:
+            if kind == _STRING:
                 headers[name.decode("latin-1")] = data[at : at + size].decode("utf-8", "replace")
             at += size
     except (LookupError, struct.error):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import attrs
+
 from ..wire import Wire, present
 from .events import GeminiEvents
 from .request import SAMPLING, build, hints, takes
@@ -26,3 +28,4 @@ WIRE = Wire(
     takes=takes,
     hints=hints,
 )
+ON_VERTEX = attrs.evolve(WIRE, variant="vertex-gemini", models=None)
