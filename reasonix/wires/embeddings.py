@@ -87,7 +87,9 @@ def _no_chat(request: Request, target: Target) -> Json:
 
 
 #: The wire of a vendor that has embeddings alone.
-NO_CHAT = Wire(name="embeddings-only", path="/embeddings", build=_no_chat, events=Events, models=None)
+NO_CHAT = Wire(
+    name="embeddings-only", path="/embeddings", build=_no_chat, events=Events, models=None
+)
 
 
 def wants_fewer(error: APIError) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -104,13 +105,20 @@ def is_map(node: Json) -> bool:
 
 
 def is_recursive(schema: Json) -> bool:
-    needs = {
-        name: {node["$ref"] for node in nodes(root) if "$ref" in node}
-        for name, root in {**_named(schema), "#": schema}.items()
+    """Take away, one by one, each part that no other refers to. What is left has a cycle."""
+    parts = {**_named(schema), "#": schema}
+    refs = {
+        name: {node["$ref"] for node in nodes(part) if node.get("$ref") in parts}
+        for name, part in parts.items()
     }
-    while settled := [name for name, refs in needs.items() if refs.isdisjoint(needs)]:
-        needs = {name: refs for name, refs in needs.items() if name not in settled}
-    return bool(needs)
+    users = collections.Counter(ref for each in refs.values() for ref in each)
+    unused = [name for name in parts if not users[name]]
+    while unused:
+        for ref in refs.pop(unused.pop()):
+            users[ref] -= 1
+            if not users[ref]:
+                unused.append(ref)
+    return bool(refs)
 
 
 def with_root_inline(schema: Json) -> Json:

@@ -396,3 +396,10 @@ def test_documents_are_sent_for_citing_on_a_hint(sent):
     assert (text["source"]["data"], text["title"]) == ("Otters swim.", "a.txt")
     assert text["citations"] == pdf["citations"] == {"enabled": True}
     assert sent("gemini", asked, **wishes) == sent("gemini", asked)
+
+
+@pytest.mark.parametrize("last, enforced", [(COUNT, True), ({"$ref": "#/$defs/0"}, False)])
+def test_a_long_chain_of_references_is_followed_to_its_end(sent, last, enforced):
+    links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(5000)}
+    schema = {**closed(first={"$ref": "#/$defs/0"}), "$defs": {**links, "5000": last}}
+    assert ("output_config" in sent(SONNET, schema=schema)) == enforced

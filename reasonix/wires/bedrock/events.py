@@ -169,8 +169,8 @@ class ConverseEvents(Events):
                 reasoning=0,
             )
             details = usage.get("cacheDetails") or ()
-            long = sum(number(each.get("inputTokens")) for each in details if each["ttl"] == "1h")
-            turn.bill(long_cache_write_tokens=long)
+            long = [each.get("inputTokens") for each in details if each.get("ttl") == "1h"]
+            turn.bill(long_cache_write_tokens=sum(map(number, long)))
         turn.bill(tier=optional((payload.get("serviceTier") or {}).get("type")))
         router = (payload.get("trace") or {}).get("promptRouter") or {}
         turn.model = optional(router.get("invokedModelId"))
