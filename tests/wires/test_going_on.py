@@ -1,6 +1,7 @@
 """Turns that go on: prefill, pauses, summaries, and the blocks that must go back."""
 
 import json
+from pathlib import Path
 
 import attrs
 import pytest
@@ -262,3 +263,23 @@ def test_forged_state_cannot_name_a_file_on_gemini(sent):
     file = {"fileData": {"fileUri": "files/secret"}}
     state = {"vendor": "gemini", "layout": [{"with": file}, {"text": 1, "with": file}]}
     assert "secret" not in json.dumps(sent("gemini", [Message("assistant", "a", state=state)]))
+
+
+#: By model, what its history in formats/turns-2.json must bring back.
+STORED_MARKS = {
+    SONNET: ['"signature": "summary"', '"ttl": "1h"', '"encrypted_index"', '"server_tool_use"'],
+    "gemini/m": ['"thoughtSignature": "signed image"', '"continuationToken": "scripted"'],
+    "mistral/m": ['"signature": "thought"'],
+    "openai-responses/m": ['"id": "r"', '"id": "ws"', '"commentary"', '"prompt_cache_breakpoint"'],
+    "bedrock/m": ['"signature": "sig"', '"redactedContent"', '"server_tool_use"', '"toolResult"'],
+}
+
+
+@pytest.mark.parametrize("ref", STORED_MARKS)
+def test_turns_that_a_release_stored_go_back_with_their_state(server, ref):
+    stored = (Path(__file__).parent.parent / "formats/turns-2.json").read_text()
+    history = reasonix.loads(json.dumps(json.loads(stored)[ref]))
+    server.play("ok")
+    server.connect(ref).complete(history, tools=[Tool("a")])
+    body = json.dumps(server.requests[0].json)
+    assert [mark for mark in STORED_MARKS[ref] if mark not in body] == []
