@@ -52,6 +52,30 @@ def test_frames_read_as_botocore_reads_them(events, step):
     assert len(theirs) == len(events) + 1
 
 
+def outcome(pieces):
+    frames, events = Frames(2**20), []
+    try:
+        for piece in pieces:
+            events += frames.feed(piece)
+        return events + frames.close(), None
+    except NotAnAnswer as refusal:
+        return events, str(refusal)
+
+
+@given(
+    st.integers(0, 3 * len(GOOD)), st.integers(0, 20), st.binary(max_size=20), st.integers(1, 99)
+)
+def test_damage_anywhere_makes_up_no_event_however_the_body_is_split(at, lost, put, step):
+    body = GOOD * 3
+    damaged = body[:at] + put + body[at + lost :]
+    events, refusal = outcome([damaged])
+    pieces = [damaged[begin : begin + step] for begin in range(0, len(damaged), step)]
+    assert outcome(pieces) == (events, refusal)
+    if not damaged.startswith(b"{"):
+        intact = max(count for count in range(4) if damaged.startswith(GOOD * count))
+        assert events == READ * intact
+
+
 def test_any_flipped_bit_is_found():
     for bit in range(8 * len(GOOD)):
         damaged = bytearray(GOOD)
@@ -103,7 +127,13 @@ def test_exceptions_and_errors_are_told_from_events():
     ]
 
 
-@given(st.binary(max_size=40), st.binary(max_size=20), st.binary(max_size=20))
+#: Random bytes seldom get past the first header.
+PARTS = [b"\x0d:message-type", b"\x0f:exception-type", b"\x01a", b"\0", b"\x07\0\x09exception"]
+PARTS += [b"\x07\0\5error", b"\x07\0\2\xff\x22", b"\x06\0\0", b"\x02"]
+HEADERS = st.lists(st.sampled_from(PARTS) | st.binary(max_size=9), max_size=6).map(b"".join)
+
+
+@given(HEADERS, st.binary(max_size=20), st.binary(max_size=20))
 def test_any_bytes_give_events_or_a_refusal(headers, payload, rest):
     try:
         events = read(sealed(headers, payload) + rest)

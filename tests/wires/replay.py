@@ -1,14 +1,24 @@
 """Runs a body through the real decoding path, in memory."""
 
 import io
+import itertools
 import json
 
 import requests
 import urllib3
 
 import reasonix
+from reasonix.transport.framing import MAX_EVENT
+from reasonix.transport.framing.aws import Frames
+from reasonix.transport.framing.sse import Parser
+from reasonix.wires import wire_named
+from reasonix.wires.decoder import TurnDecoder
+from reasonix.wires.error_reader import ErrorReader
+from reasonix.wires.turn import Turn
 
 from ..observe import Seen
+
+_WIRE_NAMES = {"openai": "chat", "openai-responses": "responses", "anthropic": "messages"}
 
 
 class _Body(io.RawIOBase):
@@ -31,6 +41,44 @@ def replay(vendor, *pieces, status=200):
     session.mount("https://", adapter)
     options = {"base_url": "model.test", "session": session, "retry": reasonix.Retry(1)}
     return Seen(lambda: reasonix.connect(f"{vendor}/m", **options).stream("hi"))
+
+
+def decode(vendor, body):
+    """As `replay`, with only the framing and the wire: no request and no thread, so far cheaper."""
+    framer = (Frames if vendor == "bedrock" else Parser)(MAX_EVENT)
+    events = wire_named(_WIRE_NAMES.get(vendor, vendor)).events(Turn(vendor))
+    decoder = TurnDecoder(events, ErrorReader(vendor, "", str))
+
+    def chunks():
+        try:
+            decoder.feed(framer.feed(body))
+            if not decoder.ended:
+                decoder.feed_rest(framer.close(), clean=True)
+            if not decoder.whole:
+                raise reasonix.StreamInterruptedError(reason="eof")
+            decoder.close()
+        finally:
+            yield from decoder.take()
+
+    return Seen(chunks)
+
+
+def cuts(vendor, body):
+    """Decode `body` cut at every byte. Yield each run of cuts that end alike, and what is seen.
+
+    The first, middle and last cut of a run are also replayed, and must end the same way.
+    """
+
+    def outcome(seen):
+        return seen.chunks, type(seen.error)
+
+    runs = itertools.groupby(range(len(body)), lambda end: outcome(decode(vendor, body[:end])))
+    for expected, run in runs:
+        ends = list(run)
+        for end in {ends[0], ends[len(ends) // 2], ends[-1]}:
+            seen = replay(vendor, body[:end])
+            assert outcome(seen) == expected, end
+            yield ends, seen
 
 
 def sse(*events):

@@ -13,9 +13,12 @@ import reasonix
 from reasonix import Usage
 from reasonix.testing import call, cite, fail, finish, hang, say, think
 from reasonix.testing.bedrock import Converse, event_frame, frame
+from reasonix.wires import wire_named
+from reasonix.wires.body import encode, prepare
+from reasonix.wires.wire import Target
 
 from ..observe import PATIENCE, Seen, set_after
-from .replay import replay
+from .replay import cuts, decode, replay
 
 STEPS = [
     think("Zwei Städte 🦦"),
@@ -37,8 +40,12 @@ def start(index, **fields):
     return "contentBlockStart", {"contentBlockIndex": index, "start": fields}
 
 
+def body_of(events):
+    return b"".join(event_frame(*event) for event in events)
+
+
 def seen_of(*events):
-    return replay("bedrock", b"".join(event_frame(*event) for event in events))
+    return replay("bedrock", body_of(events))
 
 
 def sent_back(server, reply, **settings):
@@ -62,12 +69,13 @@ def test_any_split_of_the_bytes_gives_the_same_chunks():
 def test_a_cut_at_any_byte_is_an_interruption_until_the_stop_is_whole():
     whole = replay("bedrock", BODY).reply
     stop = event_frame("messageStop", {"stopReason": "tool_use"})
-    for end in range(len(BODY)):
-        seen = replay("bedrock", BODY[:end])
-        if end < BODY.index(stop) + len(stop):
-            assert seen.interrupted and whole.text.startswith(seen.text), end
+    after_stop = BODY.index(stop) + len(stop)
+    for ends, seen in cuts("bedrock", BODY):
+        if ends[0] < after_stop:
+            assert ends[-1] < after_stop
+            assert seen.interrupted and whole.text.startswith(seen.text), ends
         else:
-            assert attrs.evolve(seen.reply, usage=whole.usage) == whole, end
+            assert attrs.evolve(seen.reply, usage=whole.usage) == whole, ends
 
 
 def test_a_damaged_frame_runs_no_call():
@@ -186,20 +194,71 @@ def places(value):
             yield from places(value[key])
 
 
-@given(st.data())
-def test_json_of_the_wrong_shape_gives_a_sound_reply_or_our_error(data):
-    own = [start(6, toolUse={"toolUseId": "a", "name": "f"}), delta(6, toolUse={"input": "{}"})]
-    own.append(delta(7, citation={"location": {"web": {}}, "sourceContent": [{"text": "q"}]}))
-    events = [*own, *BLOCKS, ("metadata", {"usage": {"inputTokens": 1}, "trace": {}})]
-    payloads = json.loads(json.dumps([payload for _, payload in events]))
-    for _ in range(data.draw(st.integers(1, 3))):
-        spots = list(places(payloads))
-        container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
-        container[key] = data.draw(anything)
-    seen = seen_of(*zip((kind for kind, _ in events), payloads))
-    assert "cannot read the answer" not in str(seen.error)  # That is the net for our own faults.
+def check_sound(seen):
+    """A failed turn has no call. A whole one can be stored, and sent back."""
     assert reasonix.loads(reasonix.dumps(seen.chunks)) == seen.chunks
-    assert not seen.calls if seen.error else seen.reply.text == seen.text
+    if seen.error:
+        assert not seen.calls and not seen.of(reasonix.Done)
+        return
+    assert seen.reply.text == seen.text
+    history = [reasonix.Message("user", "Hi"), seen.reply.message]
+    request = reasonix.Request(history, extra=SYSTEM_TOOL)
+    encode(prepare(wire_named("bedrock"), request, Target("bedrock", "m")).body)
+
+
+USAGE = {"inputTokens": 1, "cacheDetails": [{"ttl": "1h", "inputTokens": 1}]}
+METADATA = ("metadata", {"usage": USAGE, "trace": {"promptRouter": {}}, "serviceTier": {}})
+EVERY_KIND = [
+    start(6, toolUse={"toolUseId": "a", "name": "f"}),
+    delta(6, toolUse={"input": "{}"}),
+    delta(7, citation={"location": {"web": {}}, "sourceContent": [{"text": "q"}]}),
+    *BLOCKS,
+    METADATA,
+]
+GONE = object()
+
+
+@given(st.lists(st.tuples(st.integers(0, 999), anything | st.just(GONE)), min_size=1, max_size=3))
+def test_json_of_the_wrong_shape_gives_a_sound_reply_or_our_error(changes):
+    payloads = json.loads(json.dumps([payload for _, payload in EVERY_KIND]))
+    for spot, value in changes:
+        spots = list(places(payloads))
+        container, key = spots[spot % len(spots)]
+        if value is GONE:
+            del container[key]
+        else:
+            container[key] = json.loads(json.dumps(value))
+    check_sound(decode("bedrock", body_of(zip((kind for kind, _ in EVERY_KIND), payloads))))
+
+
+OPENS = start(0, toolUse={"toolUseId": "a", "name": "f"})
+HALVES = [delta(0, toolUse={"input": '{"x": 1'}), delta(0, toolUse={"input": ', "y": 2}'})]
+OUTPUT = [OPENS, *HALVES, delta(0, text="a"), delta(1, reasoningContent={"text": "b"})]
+STOPS = [STOP, ("messageStop", {"stopReason": "max_tokens"}), ("messageStop", {})]
+OTHERS = [
+    start(0, toolUse=SERVER_TOOL),
+    start(1, toolResult={"toolUseId": "s"}),
+    delta(1, toolResult=[{"text": "c"}]),
+    delta(0, citation={"title": "T"}),
+    ("messageStart", {}),
+    METADATA,
+]
+
+
+@given(st.lists(st.sampled_from([*OUTPUT, *STOPS, *OTHERS]), max_size=6), st.integers(0, 4))
+def test_events_in_any_order_give_no_half_call_and_no_answer_without_a_stop(more, at):
+    usual = [OPENS, *HALVES, STOP]
+    events = [*usual[:at], *more, *usual[at:]]
+    seen = decode("bedrock", body_of(events))
+    check_sound(seen)
+    for running in seen.of(reasonix.ToolCall):
+        pieces = [
+            each.fragment for each in seen.of(reasonix.ToolCallDelta) if each.id == running.id
+        ]
+        assert running.arguments == json.loads("".join(pieces) or "{}")
+    if seen.error is None:  # All that was shown had come by the last stop.
+        last = max(index for index, event in enumerate(events) if event in STOPS)
+        assert decode("bedrock", body_of(events[: last + 1])).kinds == seen.kinds
 
 
 def test_an_agent_replays_a_scripted_failure_and_runs_its_tool(server):

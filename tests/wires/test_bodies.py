@@ -18,7 +18,7 @@ from reasonix.testing.speakers import SPEAKERS
 from reasonix.testing.steps import cite, image, token
 
 from ..observe import PNG
-from .replay import replay, sse
+from .replay import cuts, replay, sse
 
 CASES = {
     path.stem: json.loads(path.read_text("utf-8"))
@@ -87,16 +87,15 @@ def test_any_split_of_the_bytes_gives_the_same_chunks(vendor):
 @pytest.mark.parametrize("vendor", SPEAKER_OF)
 def test_a_cut_at_any_byte_is_the_whole_answer_or_an_interruption(vendor):
     body = body_of(vendor)
-    whole, interrupted = replay(vendor, body).reply, 0
-    for end in range(len(body)):
-        seen = replay(vendor, body[:end])
+    whole, interrupted = replay(vendor, body).reply, set()
+    for ends, seen in cuts(vendor, body):
         if seen.error:
-            assert seen.interrupted and seen.error.partial.text == seen.text, end
-            assert whole.text.startswith(seen.text), end
-            interrupted += 1
+            assert seen.interrupted and seen.error.partial.text == seen.text, ends
+            assert whole.text.startswith(seen.text), ends
+            interrupted.update(ends)
         else:
-            assert attrs.evolve(seen.reply, usage=whole.usage) == whole, end
-    assert interrupted > len(body) / 2
+            assert attrs.evolve(seen.reply, usage=whole.usage) == whole, ends
+    assert len(interrupted) > len(body) / 2
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
