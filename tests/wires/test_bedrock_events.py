@@ -173,6 +173,11 @@ def test_signed_reasoning_and_bedrocks_own_tools_go_back_in_order(server):
     assert sent_back(server, seen.reply) == [*CONTENT[:2], CONTENT[-1]]
 
 
+def test_a_result_that_could_never_go_back_is_refused_when_it_comes():
+    seen = seen_of(start(0, toolResult={"toolUseId": "s"}), delta(0, toolResult=["4"]), STOP)
+    assert isinstance(seen.error, reasonix.ProtocolError)
+
+
 def test_an_answer_that_was_not_streamed_reads_the_same(server):
     cited = {"citationsContent": {"content": [{"text": "Sure."}], "citations": [{"title": "T"}]}}
     own = {"toolUse": {"toolUseId": "a", "name": "f", "input": {"x": 1}}}

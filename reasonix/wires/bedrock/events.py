@@ -123,7 +123,8 @@ class ConverseEvents(Events):
         elif "toolUse" in delta:
             self._add(self._kept[index], "input", [string(delta["toolUse"].get("input"))])
         elif "toolResult" in delta:
-            self._add(self._kept[index], "content", delta["toolResult"])
+            parts = [{**part} for part in delta["toolResult"]]  # Only objects could go back.
+            self._add(self._kept[index], "content", parts)
         elif "reasoningContent" in delta:
             kept = self._kept.get(index) or self._keep(index, {"reasoningContent": {}})
             content = delta["reasoningContent"]
