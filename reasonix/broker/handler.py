@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from .. import observe
 from ..errors import ConfigError, ProtocolError, ReasonixError
-from ..providers import remote_protocol as protocol
+from ..providers.remote import protocol
 from ..providers.provider import Provider
 from ..results import Embeddings, Reply
 from . import metrics, rejoin

@@ -9,7 +9,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 
-from ..providers import remote_protocol as protocol
+from ..providers.remote import protocol
 from ..results import Reply
 from .backlog import Backlog
 from .generation import Generation

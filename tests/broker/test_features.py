@@ -8,7 +8,7 @@ import requests
 
 import reasonix
 from reasonix.messages import prefill
-from reasonix.providers import remote as client
+from reasonix.providers.remote import provider as client
 from reasonix.testing import ScriptedProvider, cite, hang, image, refuse, token
 
 from ..observe import PATIENCE, PNG, Seen, set_after

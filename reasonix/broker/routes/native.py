@@ -11,7 +11,7 @@ import attrs
 from ...chunks import Chunk, Done
 from ...codec import dumps, loads
 from ...errors import ReasonixError
-from ...providers import remote_protocol as protocol
+from ...providers.remote import protocol
 from ...providers.provider import Provider
 from ...request import Request
 from ...results import Embeddings, Reply

@@ -1,6 +1,6 @@
 """``reconnect``: one stream from a broker, over as many connections as it takes.
 
-The transport hands us bare bytes, and the frames are cut and read here, on the caller's thread. So
+The transport hands us raw bytes, and the frames are cut and read here, on the caller's thread. So
 the count of bytes that have arrived is exact, and a frame can span any number of connections.
 """
 
@@ -16,8 +16,8 @@ from collections.abc import Callable, Generator, Mapping
 
 import attrs
 
-from ..chunks import Chunk
-from ..errors import (
+from ...chunks import Chunk
+from ...errors import (
     APIError,
     CancelledError,
     ConnectError,
@@ -26,22 +26,26 @@ from ..errors import (
     StreamInterruptedError,
     is_transient,
 )
-from ..observe import event, log, summary
-from ..transport.call import Call
-from ..transport.client import Client
-from ..transport.framing import NotAnAnswer, sse
-from ..transport.retry import cancelled, out_of_time
-from ..transport.terms import Terms, terms_of
-from ..transport.watcher import watcher
-from ..wires.error_reader import ErrorReader
-from . import remote_protocol as protocol
-from .endpoint import Endpoint
-from .remote_frames import Frames, lacks_route
-from .remote_link import Bare, BareBytes, Clock, Link, longer
-from .remote_stop import Stop
+from ...observe import event, log, summary
+from ...transport.call import Call
+from ...transport.client import Client
+from ...transport.framing import NotAnAnswer, sse
+from ...transport.retry import cancelled, out_of_time
+from ...transport.terms import Terms, terms_of
+from ...transport.watcher import watcher
+from ...wires.error_reader import ErrorReader
+from ..endpoint import Endpoint
+from . import protocol
+from .deadlines import Deadlines, longer
+from .frames import Frames, lacks_route
+from .raw import RawBytes, RawFraming
+from .stop import Stop
 
 #: A link counts as dead after a third of `reconnect` in silence, within these seconds.
 MIN_SILENCE, MAX_SILENCE = 1.0, 15.0
+
+#: The bytes of one connection as they come, and what its head said.
+_Answer = tuple[Generator[bytes, None, None], RawBytes]
 
 
 class Rejoiner:
@@ -91,7 +95,7 @@ class _Stream:
         }
         self._cancel = cancel
         self._pace = terms_of(cancel).pace
-        self._clock = Clock(cancel, Terms(pace=self), rejoiner.timeouts.total)
+        self._deadlines = Deadlines(cancel, Terms(pace=self), rejoiner.timeouts.total)
         self._parser = sse.Parser(Frames.max_event)
         self._frames = Frames(ErrorReader(self._name, "", str), on_open)
         self._seconds = rejoiner.seconds
@@ -131,23 +135,23 @@ class _Stream:
         self._await_output()
         pause = 0.0
         try:
-            link = self._begin()
+            answer = self._begin()
             while True:
                 before = self._position
-                yield from self._read_link(*link)
+                yield from self._read_answer(*answer)
                 if self._frames.whole:
                     return
                 assert self._drop is not None
                 if self._held is False:
                     raise self._drop
                 pause = 0 if self._position > before else longer(pause)
-                link = self._rejoin(pause)
+                answer = self._rejoin(pause)
         except CancelledError:
             if self._frames.failed:
                 raise
             raise self._why_stopped() from None
 
-    def _begin(self) -> Link:
+    def _begin(self) -> _Answer:
         try:
             return self._connect(self._path, self._body)
         except CancelledError:
@@ -158,26 +162,26 @@ class _Stream:
                 raise
         return self._rejoin(0)
 
-    def _connect(self, path: str, body: bytes | None) -> Link:
+    def _connect(self, path: str, body: bytes | None) -> _Answer:
         headers = {**self._headers, protocol.POSITION: str(self._position)}
         readings = []
 
-        def prepare() -> tuple[Call, BareBytes]:
+        def prepare() -> tuple[Call, RawBytes]:
             call, errors = self._rejoiner.endpoint.call(
-                path, body, headers, cancel=self._clock, framing=Bare
+                path, body, headers, cancel=self._deadlines, framing=RawFraming
             )
-            readings.append(BareBytes(errors))
+            readings.append(RawBytes(errors))
             return call, readings[-1]
 
-        return self._rejoiner.client.open(prepare, self._clock), readings[-1]
+        return self._rejoiner.client.open(prepare, self._deadlines), readings[-1]
 
-    def _rejoin(self, pause: float) -> Link:
-        self._clock.rejoin = min(self._clock.rejoin, time.monotonic() + self._seconds)
-        while not self._clock.wait(pause):
+    def _rejoin(self, pause: float) -> _Answer:
+        self._deadlines.rejoin = min(self._deadlines.rejoin, time.monotonic() + self._seconds)
+        while not self._deadlines.wait(pause):
             try:
-                if (link := self._try_to_rejoin()) is None:
+                if (answer := self._try_to_rejoin()) is None:
                     break
-                return link
+                return answer
             except ReasonixError as error:
                 passing = isinstance(error, ConnectError) or is_transient(error)
                 if not passing or self._held is False:
@@ -185,7 +189,7 @@ class _Stream:
             pause = longer(pause)
         raise self._why_stopped()
 
-    def _try_to_rejoin(self) -> Link | None:
+    def _try_to_rejoin(self) -> _Answer | None:
         """Return the next connection, or None if the stream is lost."""
         try:
             return self._connect(protocol.REJOIN, None)
@@ -195,7 +199,7 @@ class _Stream:
             if self._has_head:
                 return None
             if lacks_route(error):  # It holds nothing, so the caller's Retry applies after all.
-                self._held, self._clock.rejoin = False, math.inf
+                self._held, self._deadlines.rejoin = False, math.inf
                 if self._rejoiner.client.retry.attempts == 1:
                     return None
             elif error.code is None:
@@ -203,8 +207,8 @@ class _Stream:
         # Our request has not arrived. Should it still, the broker joins the two.
         return self._connect(self._path, self._body)
 
-    def _read_link(
-        self, pieces: Generator[bytes, None, None], reading: BareBytes
+    def _read_answer(
+        self, pieces: Generator[bytes, None, None], reading: RawBytes
     ) -> Generator[Chunk | None, None, None]:
         """Read until the turn is whole, or this connection has no more. Then `_drop` says why."""
         room = math.inf
@@ -212,7 +216,7 @@ class _Stream:
             self._seconds, room = min(self._seconds, reading.held[0]), reading.held[1]
         if reading.held is not None or not reading.head_cut:
             self._held, self._has_head = reading.held is not None, True
-            self._clock.rejoin = math.inf
+            self._deadlines.rejoin = math.inf
         said = f"{self._name} closed the stream before the answer was whole."
         self._drop = StreamInterruptedError(said, reason="eof")
         with contextlib.closing(pieces):
@@ -226,7 +230,7 @@ class _Stream:
                 if piece is None:
                     return
                 self._held, self._has_head = reading.held is not None, True
-                self._clock.rejoin = math.inf
+                self._deadlines.rejoin = math.inf
                 self._position += len(piece)
                 room -= len(piece)
                 yield from self._decode(piece)
@@ -242,21 +246,21 @@ class _Stream:
         if self._frames.whole:
             self._frames.close()
         if chunks := self._frames.take():
-            self._clock.stall = math.inf  # Waiting for the consumer does not count.
+            self._deadlines.stall = math.inf  # Waiting for the consumer does not count.
             yield from chunks
             self._await_output()
         if failure is not None:
             raise failure
 
     def _await_output(self) -> None:
-        self._clock.stall = time.monotonic() + (self._rejoiner.timeouts.stall or math.inf)
+        self._deadlines.stall = time.monotonic() + (self._rejoiner.timeouts.stall or math.inf)
 
     def _why_stopped(self) -> ReasonixError:
         now = time.monotonic()
         if not self._cancel.is_set():
-            if now >= self._clock.total:
+            if now >= self._deadlines.total:
                 return out_of_time(self._name)
-            if now >= self._clock.stall:
+            if now >= self._deadlines.stall:
                 said = f"{self._name} made no output for too long. Timeouts(stall=...) sets that."
                 return StreamInterruptedError(said, reason="idle")
             if self._drop is not None:
@@ -266,7 +270,7 @@ class _Stream:
     def _check(self, now: float) -> None:
         """On the watcher's thread, since the caller may be far from its next chunk."""
         try:
-            over = self._abandoned or self._cancel.is_set() or now >= self._clock.total
+            over = self._abandoned or self._cancel.is_set() or now >= self._deadlines.total
         except Exception:  # noqa: BLE001  (An event in a dead manager process must not kill us.)
             over = True
         if over:

@@ -6,10 +6,10 @@ import base64
 import struct
 from collections.abc import Callable
 
-from ..attachments import File
-from ..messages import is_paused, is_prefill, parts_of
-from ..request import Request
-from ..wires.hints import HINTS
+from ...attachments import File
+from ...messages import is_paused, is_prefill, parts_of
+from ...request import Request
+from ...wires.hints import HINTS
 
 STREAM = "/stream"
 #: As STREAM, for a request with "needs". The first release would ignore those, and lacks this path.

@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable
 from typing import Any, get_args
 
-from ..chunks import Chunk, Done
-from ..codec import UnknownKind, loads
-from ..errors import (
+from ...chunks import Chunk, Done
+from ...codec import UnknownKind, loads
+from ...errors import (
     APIError,
     AuthError,
     ConfigError,
@@ -16,11 +16,11 @@ from ..errors import (
     ReasonixError,
     UnknownModelError,
 )
-from ..messages import ToolCall
-from ..transport.call import Head
-from ..wires.error_reader import ErrorReader
-from ..wires.turn import MAX_REPLY
-from .reading import Reading
+from ...messages import ToolCall
+from ...transport.call import Head
+from ...wires.error_reader import ErrorReader
+from ...wires.turn import MAX_REPLY
+from ..reading import Reading
 
 _CHUNKS = get_args(Chunk)
 #: What the broker's own refusals are, if not the APIError that their status suggests.

@@ -1,4 +1,4 @@
-"""The broker's client."""
+"""The provider that ``connect("broker/...")`` returns."""
 
 from __future__ import annotations
 
@@ -9,28 +9,28 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from .. import observe
-from ..checks import check_number
-from ..chunks import Chunk
-from ..codec import dumps, loads
-from ..errors import ConfigError, ProtocolError, ReasonixError
-from ..prices import Price
-from ..request import Request
-from ..results import Embeddings, Usage
-from ..transport.call import Call
-from ..transport.cancel import LinkedEvent
-from ..transport.client import Client
-from ..transport.terms import without_terms
-from ..wires import wire_named
-from . import remote_protocol as protocol
-from .documents import fetch
-from .endpoint import Endpoint
-from .listing import list_models
-from .provider import Provider
-from .remote_frames import Frames, lacks_route, own_error
+from ... import observe
+from ...checks import check_number
+from ...chunks import Chunk
+from ...codec import dumps, loads
+from ...errors import ConfigError, ProtocolError, ReasonixError
+from ...prices import Price
+from ...request import Request
+from ...results import Embeddings, Usage
+from ...transport.call import Call
+from ...transport.cancel import LinkedEvent
+from ...transport.client import Client
+from ...transport.terms import without_terms
+from ...wires import wire_named
+from ..documents import fetch
+from ..endpoint import Endpoint
+from ..listing import list_models
+from ..provider import Provider
+from . import protocol
+from .frames import Frames, lacks_route, own_error
 
 if TYPE_CHECKING:
-    from .remote_rejoin import Rejoiner
+    from .rejoin import Rejoiner
 
 #: Seconds that reading `price` or `context_window` waits for the broker, and then leaves it alone.
 ASKING = 3.0
@@ -65,9 +65,9 @@ class RemoteProvider(Provider):
         if reconnect is not None:
             check_number("reconnect", reconnect)
         if reconnect:
-            from . import remote_rejoin
+            from . import rejoin
 
-            self._rejoiner = remote_rejoin.Rejoiner(client, endpoint, reconnect)
+            self._rejoiner = rejoin.Rejoiner(client, endpoint, reconnect)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle of the first release has only what the constructor needs.

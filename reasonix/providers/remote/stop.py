@@ -9,13 +9,13 @@ import threading
 import time
 from collections.abc import Mapping
 
-from ..errors import APIError, ReasonixError, is_transient
-from ..transport.client import Client
-from ..transport.terms import Terms
-from . import remote_protocol as protocol
-from .documents import fetch
-from .endpoint import Endpoint
-from .remote_link import Clock, longer
+from ...errors import APIError, ReasonixError, is_transient
+from ...transport.client import Client
+from ...transport.terms import Terms
+from ..documents import fetch
+from ..endpoint import Endpoint
+from . import protocol
+from .deadlines import Deadlines, longer
 
 #: For how many seconds we try to get a stop through.
 PATIENCE = 3.0
@@ -45,13 +45,13 @@ class Stop:
                 thread.start()
 
     def send(self, seconds: float = PATIENCE) -> None:
-        alone = _Alone()
-        clock, pause = Clock(threading.Event(), Terms(pace=alone, relay=alone), seconds), 0.0
+        terms = _OneTry()
+        cancel = Deadlines(threading.Event(), Terms(pace=terms, relay=terms), seconds)
+        path, headers, pause = protocol.STOP, self._headers, 0.0
         # A forked child must leave its parent's streams alone.
-        while self in _pending and self._pid == os.getpid() and not clock.wait(pause):
+        while self in _pending and self._pid == os.getpid() and not cancel.wait(pause):
             try:
-                path, headers = protocol.STOP, self._headers
-                fetch(self._client, self._endpoint, path, b"", cancel=clock, headers=headers)
+                fetch(self._client, self._endpoint, path, b"", cancel=cancel, headers=headers)
                 break
             except ReasonixError as error:
                 if isinstance(error, APIError) and not is_transient(error):
@@ -60,7 +60,7 @@ class Stop:
         self.dismiss()
 
 
-class _Alone:
+class _OneTry:
     """The terms of a call that is tried once, and needs no reader thread: none starts at exit."""
 
     def failed(self, error: ReasonixError, seconds: float | None) -> bool:
