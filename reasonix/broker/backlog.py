@@ -7,7 +7,7 @@ A stream's bytes are numbered from 0. Its generation, on a thread of its own, ap
   before *n*, and only then are those forgotten.
 - So one connection carries at most the backlog's size. There the client rejoins of its own accord.
 - A full backlog blocks its generation, which stalls the vendor's socket.
-- A stream without a follower is stopped when its hold is over.
+- The hold begins when a follower is lost. A stream that has none by its end is stopped.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def unknown_stream() -> HTTPError:
 class Backlog:
     def __init__(self, size: int, hold: float, cancel: threading.Event) -> None:
         self.hold_seconds = hold
-        self.expires = time.monotonic() + hold
+        self.expires = math.inf  # Its first follower may be waiting for the store.
         self.ended = self.stopped = False
         #: The last byte has been written to some connection, though it may not have arrived.
         self.sent = False
@@ -109,9 +109,8 @@ class Backlog:
                         if done == self._size:
                             return False
                         if not self._inside_frame:
-                            self._data += (
-                                heartbeat if len(heartbeat) <= self._size - done else b"\n"
-                            )
+                            fits = len(heartbeat) <= self._size - done
+                            self._data += heartbeat if fits else b"\n"
                 if not self._is_served(follower):
                     return False
                 data = bytes(self._data[done:])

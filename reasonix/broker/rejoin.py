@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import re
 import socket
-import threading
 from collections.abc import Iterator, Mapping
 
+from ..errors import ConnectError
 from ..providers.remote import protocol
 from ..results import Reply
+from ..transport.threads import start_daemon
 from .backlog import Backlog
 from .generation import Generation
 from .held import Key
@@ -64,10 +64,9 @@ def start(
                 raise
             backlog.end(last)
 
-    in_context = contextvars.copy_context().run
     try:
-        threading.Thread(target=in_context, args=[run], name="reasonix-held", daemon=True).start()
-    except RuntimeError:
+        start_daemon(run, "reasonix-held", "hold a stream")
+    except ConnectError:
         cleanup.push(taken_over)
         generation.abandon()
         raise busy("is out of threads") from None

@@ -7,18 +7,21 @@ import random
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import requests
 
 import reasonix
+from reasonix.broker.gate import Gate
 from reasonix.broker.limits import Limits
 from reasonix.broker.stores import open_store
 from reasonix.broker.tokens import mint
+from reasonix.providers.remote import deadlines
 from reasonix.testing import ScriptedProvider, call, cut, hang, pause, refuse, think
 
-from ..observe import PATIENCE, Seen, eventually, our_threads, set_after
-from ..sockets import CHUNKED, answers, chunk, free_port, port_of
+from ..observe import PATIENCE, Seen, eventually, our_threads
+from ..sockets import CHUNKED, answers, chunk, free_port, pipe, port_of
 from .conftest import TOKEN, remote
 from .links import link
 from .test_metrics import metric
@@ -143,12 +146,35 @@ def test_a_program_that_exits_stops_its_stream(server, broker, last):
     assert (ran.returncode, ran.stderr) == (0, b"") and server.disconnected.wait(PATIENCE)
 
 
-def test_a_cancel_frees_a_caller_that_is_rejoining_and_the_hold_ends_the_rest(server, start, over):
+def test_a_cancel_frees_a_caller_that_is_rejoining_and_the_hold_ends_the_rest(
+    server, start, raw_server
+):
     server.play(["a", hang()])
-    broker = start(max_reconnect=0.3)
-    flaky = over(broker, (0,), (0, "silent", "up"), reconnect=60)
-    seen = Seen(lambda: flaky.stream("hi", cancel=set_after(server.asked)))
+    port, cancel = port_of(start(max_reconnect=0.05).url), threading.Event()
+
+    def dropping(sock):
+        pipe(sock, port, cut=lambda data: server.asked.wait(PATIENCE))
+
+    def unanswered(sock):
+        cancel.set()
+        answers(hang=True)(sock)
+
+    flaky = raw_server(dropping, unanswered, answers(status(400))).connect(
+        "broker/m", api_key=TOKEN, reconnect=60
+    )
+    seen = Seen(lambda: flaky.stream("hi", cancel=cancel))
     assert isinstance(seen.error, reasonix.CancelledError) and server.disconnected.wait(PATIENCE)
+
+
+def test_the_wait_for_the_store_is_no_part_of_the_hold(server, broker, monkeypatch):
+    def an_hour_late(*args, admit=Gate.admit):
+        broker._parts.held._next_sweep = 0
+        broker._parts.held._sweep(time.monotonic() + 3600)
+        return admit(*args)
+
+    monkeypatch.setattr(Gate, "admit", an_hour_late)
+    server.play("hello")
+    assert remote(broker, reconnect=60).complete("hi").text == "hello"
 
 
 def test_a_stop_that_overtakes_its_request_keeps_it_from_starting(server, broker):
@@ -156,11 +182,20 @@ def test_a_stop_that_overtakes_its_request_keeps_it_from_starting(server, broker
     assert ask(broker).status_code == 404 and server.requests == []
 
 
-def test_a_link_that_stays_down_is_an_interruption(server, broker, over):
+def test_a_link_that_stays_down_is_an_interruption(server, start, over):
     server.play(["a" * 10, "b" * 900, hang()])
-    seen = Seen(over(broker, (700, "close"), (0, "reset", "up"), reconnect=0.3).stream("hi"))
+    flaky = over(start(max_reconnect=0.1), (700, "close"), (0, "reset", "up"), reconnect=60)
+    seen = Seen(flaky.stream("hi"))
     assert seen.interrupted and seen.error.partial.text == "a" * 10
     assert server.disconnected.wait(PATIENCE)
+
+
+def test_so_is_one_that_carries_heads_and_nothing_more(raw_server, monkeypatch):
+    monkeypatch.setattr(deadlines, "LONGEST_PAUSE", 0.01)  # As usual, shorter than the hold.
+    head = CHUNKED.replace(b"OK\r\n", b"OK\r\nReasonix-Held: 0.1 9999\r\n")
+    proxy = raw_server(answers(head, frame("open", {})), answers(head))
+    timeouts = reasonix.Timeouts(total=PATIENCE)
+    assert Seen(proxy.connect("broker/m", reconnect=60, timeouts=timeouts).stream("hi")).interrupted
 
 
 def test_a_broker_that_does_not_know_the_stream_starts_nothing(server, start, raw_server):
@@ -243,7 +278,7 @@ def test_a_broker_of_the_first_release_behaves_as_without_reconnect(raw_server):
 )
 def test_the_total_and_the_stall_span_connections(server, broker, over, limit, kind):
     server.play(["a", hang()])
-    flaky = over(broker, (300, "close"), timeouts=reasonix.Timeouts(**{limit: 0.5}))
+    flaky = over(broker, (300, "close"), timeouts=reasonix.Timeouts(**{limit: 0.3}))
     error = Seen(lambda: flaky.stream("hi")).error
     assert type(error) is kind and limit in str(error)
 
@@ -262,8 +297,9 @@ def test_closing_lets_a_held_stream_rejoin_and_leaves_no_thread(server, start):
     eventually(lambda: not our_threads())
 
 
-def test_closing_interrupts_a_followed_stream_and_ends_a_held_one(server, broker):
+def test_closing_interrupts_a_followed_stream_and_ends_a_held_one(server, start):
     server.play(["a", hang()])
+    broker = start(limits=Limits(farewell=PATIENCE))
     ask(broker).close()
     stream = remote(broker, reconnect=60).stream("hi")
     broker.close()

@@ -33,12 +33,12 @@ _IN_BRACKETS = re.compile(r"\(HTTP 403: (.*?)\)\.").search
 
 
 def own_error(error: ReasonixError) -> ReasonixError:
-    own = _OWN_ERRORS.get(error.code or "") if isinstance(error, APIError) else None
+    """Return a refusal by the broker as the class that its code stands for."""
+    if not (isinstance(error, APIError) and error.code in _OWN_ERRORS):
+        return error
     # An AuthError's words around the broker's own would blame a token that is fine.
-    message = error.message
-    if own and isinstance(error, AuthError) and (said := _IN_BRACKETS(message)):
-        message = f"{said[1]}."
-    return own(message) if own else error
+    said = _IN_BRACKETS(error.message) if isinstance(error, AuthError) else None
+    return _OWN_ERRORS[error.code](f"{said[1]}." if said else error.message)
 
 
 def lacks_route(error: ReasonixError) -> bool:
@@ -103,4 +103,7 @@ class Frames(Reading):
             raise ProtocolError(f"{self._errors.name} sent a frame out of place or over the limit")
         self.whole = self.ended = isinstance(value, Done)
         # Our link can be cut too, so calls wait for Done once more.
-        (self._calls if self.whole or isinstance(value, ToolCall) else self._out).append(value)
+        if self.whole or isinstance(value, ToolCall):
+            self._calls.append(value)
+        else:
+            self._out.append(value)

@@ -61,6 +61,7 @@ class RemoteProvider(Provider):
         self._takes: frozenset[str] | None = None
         self._described = False
         self._asked_in_vain = 0.0  # When, as a Unix time: it may be pickled.
+        self._reconnect = reconnect
         self._rejoiner: Rejoiner | None = None
         if reconnect is not None:
             check_number("reconnect", reconnect)
@@ -69,9 +70,13 @@ class RemoteProvider(Provider):
 
             self._rejoiner = rejoin.Rejoiner(client, endpoint, reconnect)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_rejoiner"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle of the first release has only what the constructor needs.
-        RemoteProvider.__init__(self, state["_model"], state["_endpoint"], state["_client"])
+        # A pickle of the first release has only these three.
+        model, endpoint, client = state["_model"], state["_endpoint"], state["_client"]
+        RemoteProvider.__init__(self, model, endpoint, client, reconnect=state.get("_reconnect"))
         vars(self).update(state)
 
     @property
@@ -100,7 +105,8 @@ class RemoteProvider(Provider):
 
     def open(self, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
         needs = protocol.needs(request)
-        path, body = protocol.STRICT_STREAM if needs else protocol.STREAM, self._body(request)
+        path = protocol.STRICT_STREAM if needs else protocol.STREAM
+        body = self._body(request, needs)
         headers = {protocol.REVISION: "2", **observe.headers()}
         if idle := self._client.timeouts.idle:
             headers[protocol.HEARTBEAT] = f"{idle / 3:.3f}"
@@ -140,8 +146,9 @@ class RemoteProvider(Provider):
             self._rejoiner.close()
 
     def _count_tokens(self, request: Request, cancel: threading.Event) -> int | None:
+        body = self._body(request, protocol.needs(request))
         try:
-            count: int = self._ask(protocol.COUNT, self._body(request), int, cancel)[0]
+            count: int = self._ask(protocol.COUNT, body, int, cancel)[0]
         except ReasonixError as error:
             if lacks_route(error):
                 return None
@@ -221,9 +228,9 @@ class RemoteProvider(Provider):
         kinds = {"price": Price, "context_window": int}
         self._told = {name: fact for name, fact in pairs if type(fact) is kinds.get(name)}
 
-    def _body(self, request: Request) -> bytes:
+    def _body(self, request: Request, needs: list[str]) -> bytes:
         asked: dict[str, Any] = {"model": self._model, "request": request}
-        if needs := protocol.needs(request):
+        if needs:
             asked["needs"] = needs
         return dumps(asked).encode()
 
@@ -245,12 +252,11 @@ class RemoteProvider(Provider):
             raise own_error(error) from error.__cause__
         text = answer.get("result") if isinstance(answer, dict) else None
         result = loads(text) if isinstance(text, str) else None
-        if isinstance(result, (kind, ReasonixError)):
-            self._hear(answer.get("reasonix"))
+        if not isinstance(result, (kind, ReasonixError)):
+            raise self._no_broker()
+        self._hear(answer.get("reasonix"))
         if isinstance(result, ReasonixError):
             raise result
-        if not isinstance(result, kind):
-            raise self._no_broker()
         return result, answer
 
     def _vectors(self, answer: dict[str, Any]) -> list[list[float]]:

@@ -100,6 +100,8 @@ class _Stream:
         self._frames = Frames(ErrorReader(self._name, "", str), on_open)
         self._seconds = rejoiner.seconds
         self._position = 0
+        #: When to stop rejoining. Only a byte of the stream lifts it, and not a head alone.
+        self._give_up = math.inf
         self._has_head = False
         #: Whether the broker holds the stream; None until it has said.
         self._held: bool | None = None
@@ -176,7 +178,8 @@ class _Stream:
         return self._rejoiner.client.open(prepare, self._deadlines), readings[-1]
 
     def _rejoin(self, pause: float) -> _Answer:
-        self._deadlines.rejoin = min(self._deadlines.rejoin, time.monotonic() + self._seconds)
+        self._give_up = min(self._give_up, time.monotonic() + self._seconds)
+        self._deadlines.rejoin = self._give_up
         while not self._deadlines.wait(pause):
             try:
                 if (answer := self._try_to_rejoin()) is None:
@@ -215,8 +218,7 @@ class _Stream:
         if reading.held is not None:
             self._seconds, room = min(self._seconds, reading.held[0]), reading.held[1]
         if reading.held is not None or not reading.head_cut:
-            self._held, self._has_head = reading.held is not None, True
-            self._deadlines.rejoin = math.inf
+            self._note_head(reading)
         said = f"{self._name} closed the stream before the answer was whole."
         self._drop = StreamInterruptedError(said, reason="eof")
         with contextlib.closing(pieces):
@@ -229,11 +231,15 @@ class _Stream:
                     self._drop, piece = error, None
                 if piece is None:
                     return
-                self._held, self._has_head = reading.held is not None, True
-                self._deadlines.rejoin = math.inf
+                self._note_head(reading)  # Bytes follow it, so it was whole after all.
+                self._give_up = math.inf
                 self._position += len(piece)
                 room -= len(piece)
                 yield from self._decode(piece)
+
+    def _note_head(self, reading: RawBytes) -> None:
+        self._held, self._has_head = reading.held is not None, True
+        self._deadlines.rejoin = math.inf
 
     def _decode(self, piece: bytes) -> Generator[Chunk | None, None, None]:
         failure: ReasonixError | None = None
