@@ -12,7 +12,7 @@ from decimal import Decimal
 import attrs
 
 from ..errors import NO_QUOTA
-from ..prices import priced
+from ..prices import Price, priced
 from ..providers import estimate
 from ..providers.provider import Provider
 from ..request import Request
@@ -79,7 +79,10 @@ class Gate:
         lease = Lease(secrets.token_hex(12), token, generates=not isinstance(route, CountRoute))
         if lease.reserves:
             lease = self._with_share(lease, route, provider)
-        if not self._renewed or self._unsettled:  # Else the store would judge by stale figures.
+        # After an outage, the store would judge by stale figures.
+        if not self._renewed and (lease.takes_slot or lease.reserves):
+            self._renew()
+        if self._unsettled:
             self._catch_up()
         limit, wait = self._store.admit(lease) if self._store else Verdict()
         if limit:
@@ -101,8 +104,7 @@ class Gate:
         if cost is None and not any(counts(usage)):
             cost = Decimal(0)
         elif cost is None and lease.price is not None:
-            # The catalog had no rate for this very turn. A budget must not take that for free.
-            cost = priced(usage, attrs.evolve(lease.price)).cost
+            cost = _cost(usage, lease.price)
         try:
             if self._unsettled:  # The client need not wait for a store that is known to be down.
                 raise StoreDown("so do earlier ones")
@@ -126,27 +128,26 @@ class Gate:
 
     def _with_share(self, lease: Lease, route: Route, provider: Provider) -> Lease:
         """Return `lease` with the most that its request should use."""
-        limits = self._limits
         if isinstance(route, EmbedRoute):
             prompt, output, paid_output = sum(map(estimate.text_tokens, route.texts)), 0, 0
         else:
             assert isinstance(route, StreamRoute)
             prompt = estimate.input_tokens(route.request)
-            output, paid_output = (
-                min(_most_output(route.request, unstated), provider.context_window or 2**31)
-                for unstated in (limits.unstated_output, limits.unstated_output_paid)
-            )
-        most = Usage(prompt, paid_output)
-        price = provider.price if lease.token.spend is not None else None
-        if price is None and lease.token.spend is not None:
+            limits, window = self._limits, provider.context_window or 2**31
+            output = min(_most_output(route.request, limits.unstated_output), window)
+            paid_output = min(_most_output(route.request, limits.unstated_output_paid), window)
+        if lease.token.spend is None:
+            return attrs.evolve(lease, tokens=prompt + output)
+        price = provider.price
+        if price is None:
             raise HTTPError(
                 403,
                 "model_not_priced",
                 f"this broker token has a budget in dollars, and {route.model} has no price. "
                 "The broker's operator can give it one in the config file.",
             )
-        cost = priced(most, price).cost or priced(most, price and attrs.evolve(price)).cost
-        return attrs.evolve(lease, tokens=prompt + output, cost=cost or Decimal(0), price=price)
+        cost = _cost(Usage(prompt, paid_output), price)
+        return attrs.evolve(lease, tokens=prompt + output, cost=cost, price=price)
 
     def _upkeep(self) -> None:
         closed, next_renewal = False, 0.0
@@ -154,27 +155,25 @@ class Gate:
             closed = self._closed.wait(min(_RETRY, self._limits.lease / 3))
             try:
                 if time.monotonic() >= next_renewal:
-                    self._renew(self._store)
+                    self._renew()
                     next_renewal = time.monotonic() + self._limits.lease / 3
                 self._catch_up()
             except StoreDown:  # Requests report it; we try again.
                 continue
 
-    def _renew(self, store: Store) -> None:
+    def _renew(self) -> None:
         try:
-            if self._leases:
-                store.renew(self._leases)
+            if self._store and self._leases:
+                self._store.renew(self._leases)
         except StoreDown:
             self._renewed = False
             raise
         self._renewed = True
 
     def _catch_up(self) -> None:
-        """Tell the store what it missed while it was down, unless another thread is at that."""
+        """Give the store the charges that it missed, unless another thread is at that."""
         if self._store and self._catching_up.acquire(blocking=False):
             try:
-                if not self._renewed:
-                    self._renew(self._store)
                 while self._unsettled:
                     self._store.settle(*self._unsettled[0])
                     self._unsettled.popleft()
@@ -187,6 +186,12 @@ class Gate:
                 _, charge, cost = self._unsettled.popleft()
                 facts = " ".join(f"{name}={value}" for name, value in charge._asdict().items())
                 log.error("a charge is lost, as the store is down: %s cost=%s", facts, cost)
+
+
+def _cost(usage: Usage, price: Price) -> Decimal:
+    """Where the catalog has no rate for this very turn, a budget counts the model's usual ones."""
+    usual = Price(price.input, price.output, cached=price.cached, cache_write=price.cache_write)
+    return priced(usage, price).cost or priced(usage, usual).cost or Decimal(0)
 
 
 def _most_output(request: Request, unstated: int) -> int:

@@ -50,8 +50,8 @@ class Generation:
         metrics: Metrics,
     ) -> None:
         self.cancel = job.cancel
-        self._job = job
         self.usage = Usage()
+        self._job = job
         self._provider = provider
         self._model = model
         self._lease = lease
@@ -107,7 +107,8 @@ class Generation:
 
     def _explain(self, error: Exception) -> ReasonixError:
         if is_shortage(error) or getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-            return out_of_room()
+            said = "the broker is out of threads or descriptors"
+            return APIError(said, status=503, code=BUSY, retry_after=1.0)
         if isinstance(error, CancelledError) and self.cancel.is_set():
             # A client that can still hear this did not cancel: it should try another replica.
             said = "the broker is shutting down"
@@ -118,8 +119,3 @@ class Generation:
         trace = "".join(traceback.format_tb(error.__traceback__))
         log.error("%s raised %s\n%s", self._provider.name, kind, trace)
         return ReasonixError(f"the broker's provider raised {kind}")
-
-
-def out_of_room() -> APIError:
-    said = "the broker is out of threads or descriptors"
-    return APIError(said, status=503, code=BUSY, retry_after=1.0)

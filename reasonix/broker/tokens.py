@@ -57,6 +57,10 @@ class Token:
         return self.expires is not None and self.expires <= time.time()
 
     @property
+    def is_limited(self) -> bool:
+        return {self.budget, self.spend, self.per_minute, self.streams} != {None}
+
+    @property
     def period(self) -> str:
         """What the dates of the present period start with."""
         return today()[: PERIODS.get(self.per or "ever", 0)]

@@ -163,13 +163,23 @@ def test_a_charge_that_is_lost_at_shutdown_is_logged(server, start, tmp_path, mo
 def test_slots_that_lapsed_in_an_outage_are_restored_before_the_next_request(
     server, start, store, where, monkeypatch
 ):
+    def renew(store, leases):
+        if threading.current_thread().name == "reasonix-leases":
+            missed.append(dict(leases))
+            down()
+        really_renew(store, leases)
+
     secret, token = mint("ci", streams=1)
+    really_renew, missed = type(store).renew, []
     store.add(token)
-    provider = remote(start(store=where, limits=Limits(lease=0.6)), secret)
+    monkeypatch.setattr(type(store), "renew", renew)
+    # The broker renews often, but its leases last as long as usual.
+    monkeypatch.setattr("reasonix.broker.server.open_store", lambda where, _: open_store(where))
+    provider = remote(start(store=where, limits=Limits(lease=0.03)), secret)
     server.play(["a", hang()])
-    with contextlib.closing(provider.stream("hi")), monkeypatch.context() as patch:
-        patch.setattr(type(store), "renew", down)
-        with contextlib.closing(open_store(where, Limits(lease=-1))) as looking:
-            eventually(lambda: not looking.admit(Lease("look", token)).limit)
-        patch.undo()
+    with contextlib.closing(provider.stream("hi")):
+        eventually(lambda: len(missed) > 1)
+        with contextlib.closing(open_store(where, Limits(lease=-1))) as lapsing:
+            lapsing.renew(missed[0])
+            assert not lapsing.admit(Lease("look", token)).limit
         assert refusal(provider).code == "broker_stream_limit"

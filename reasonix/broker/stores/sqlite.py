@@ -114,7 +114,7 @@ class SQLiteStore:
 
     def admit(self, lease: Lease) -> Verdict:
         token = lease.token
-        if (token.budget, token.spend, token.per_minute, token.streams) == (None,) * 4:
+        if not token.is_limited:
             # Each statement gives up the GIL while others wait for our lock, so we run few.
             if token.name == MASTER:  # Any other was just found here, so the store is up.
                 self._rows("SELECT 1 FROM tokens LIMIT 0")
