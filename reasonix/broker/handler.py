@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 from .. import observe
 from ..errors import ConfigError, ProtocolError, ReasonixError
-from ..providers.remote import protocol
 from ..providers.provider import Provider
+from ..providers.remote import protocol
 from ..results import Embeddings, Reply
 from . import metrics, rejoin
 from .backlog import Backlog, unknown_stream
@@ -21,19 +21,27 @@ from .http.events import EventStream
 from .log import Entry, log
 from .parts import Parts
 from .routes import models
-from .routes.doors import DOORS
+from .routes.chat import ChatRoute
+from .routes.embeddings import EmbeddingsRoute
+from .routes.messages import CountTokensRoute, MessagesRoute
 from .routes.native import NativeCount, NativeEmbed, NativeStream
+from .routes.responses import ResponsesRoute
 from .routes.route import CountRoute, EmbedRoute, Route, StreamRoute
 from .stores import StoreDown
 from .tokens import Token
 from .workload import Job
 
+#: The routes that reach a model, by their paths below ``/v1``.
 ROUTES: dict[str, type[Route]] = {
     protocol.STREAM: NativeStream,
     protocol.STRICT_STREAM: NativeStream,
     protocol.EMBED: NativeEmbed,
     protocol.COUNT: NativeCount,
-    **DOORS,
+    "/chat/completions": ChatRoute,
+    "/messages": MessagesRoute,
+    "/messages/count_tokens": CountTokensRoute,
+    "/responses": ResponsesRoute,
+    "/embeddings": EmbeddingsRoute,
 }
 _METHODS = {
     **dict.fromkeys(["/healthz", "/metrics", "/models", "/models/ID", protocol.REJOIN], "GET"),
@@ -48,7 +56,7 @@ class Handler(Connection):
 
     def began(self) -> None:
         self._entry = Entry(self.client_address[0], self._parts.metrics)
-        self._dialect: type[Route] = NativeStream
+        self._route_class: type[Route] = NativeStream
 
     def serve(self) -> None:
         headers = self.request_headers
@@ -57,8 +65,10 @@ class Handler(Connection):
             path, name = "/models/ID", unquote(path.removeprefix("/models/"))
         if path in _METHODS:
             self._entry.facts["route"] = path[1:]
-        like = "/messages" if path not in ROUTES and models.is_anthropic(headers) else path
-        self._dialect = ROUTES.get(like, NativeStream)
+        if path in ROUTES:
+            self._route_class = ROUTES[path]
+        elif models.is_anthropic(headers):  # For the shape of its errors.
+            self._route_class = MessagesRoute
         self.response_headers |= self._parts.origins.headers(headers)
         try:
             if path == "/healthz" and self.command in ("GET", "HEAD"):
@@ -72,7 +82,7 @@ class Handler(Connection):
             raise HTTPError(503, "store_unavailable", "the broker's store is down") from None
 
     def error_body(self, error: HTTPError) -> dict[str, Any]:
-        return self._dialect.error_body(error)
+        return self._route_class.error_body(error)
 
     def finished(self, status: int | None) -> None:
         self._entry.write(status)
@@ -95,7 +105,7 @@ class Handler(Connection):
 
     def _serve_caller(self, path: str, name: str) -> None:
         parts, headers = self._parts, self.request_headers
-        token = parts.gate.identify(self._dialect.secret(headers))
+        token = parts.gate.identify(self._route_class.secret(headers))
         self._entry.facts["token"] = token.name
         if path not in _METHODS:
             raise HTTPError(404, "unknown_route", "the broker has no such route")
@@ -124,7 +134,7 @@ class Handler(Connection):
         body = self.read_body(job.make_room)
         try:
             with self._parts.workload.parsing(job, body):
-                route = self._dialect(body, self.request_headers)
+                route = self._route_class(body, self.request_headers)
                 del body
                 route.fit(self._provider(route.model, token), self._parts.allowed_extra)
         except (ConfigError, ProtocolError) as error:

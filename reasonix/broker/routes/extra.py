@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
+from ...errors import ConfigError
 from ...request import Request
 from ...wires.hints import HINTS, hints_of
-from ..http.error import invalid
 
+#: The hints that have a name in chat completions. A provider of unknown wire gets them in `extra`.
+SAMPLING = frozenset({
+    "top_p", "top_k", "min_p", "typical_p", "seed", "random_seed", "frequency_penalty",
+    "presence_penalty", "repetition_penalty", "repeat_penalty", "logit_bias",
+    "parallel_tool_calls", "verbosity", "metadata", "safety_identifier", "prompt_cache_key",
+})  # fmt: skip
 #: Vendors keep adding fields that pick a model, a route or a server-side tool, so we list what is
 #: harmless and not what is known to be harmful.
-SAFE_EXTRA = frozenset({
-    "top_p", "top_k", "min_p", "typical_p", "seed", "random_seed", "frequency_penalty",
-    "presence_penalty", "repetition_penalty", "repeat_penalty", "logit_bias", "logprobs",
-    "top_logprobs", "parallel_tool_calls", "response_format", "verbosity", "user", "metadata",
-    "safety_identifier", "prompt_cache_key", "reasoning", "reasoning_effort", "thinking",
-    "enable_thinking", "thinking_budget", "thinking_budget_tokens", "output_config",
+SAFE_EXTRA = SAMPLING | {
+    "logprobs", "top_logprobs", "response_format", "user", "reasoning", "reasoning_effort",
+    "thinking", "enable_thinking", "thinking_budget", "thinking_budget_tokens", "output_config",
     "generationConfig", "safetySettings", "grammar", "ignore_eos",
-})  # fmt: skip
+}  # fmt: skip
 #: Betas that neither give a power nor change the price.
 _HARMLESS_BETAS = (
     "interleaved-thinking-", "thinking-", "effort-", "context-management-", "prompt-caching-",
@@ -34,13 +37,11 @@ _BETAS_OF = {
 }
 
 
-def check_allowed(names: Iterable[str], allowed: Collection[str]) -> None:
-    for name in names:
-        if name not in allowed:
-            raise invalid(
-                f"the broker does not pass on the field {name!r:.60}. "
-                "Its operator can allow that with --allow-extra."
-            )
+def not_allowed(what: str, name: str) -> ConfigError:
+    return ConfigError(
+        f"the broker does not pass on {what}. Its operator can allow that with --allow-extra "
+        f"{name:.60}."
+    )
 
 
 def allows_beta(beta: object, allowed: Collection[str]) -> bool:
@@ -60,7 +61,9 @@ def check_request(request: Request, allowed: Collection[str]) -> None:
         needed.append("anthropic-beta")
     if "context_management" in hints and not _only_clears(hints["context_management"]):
         needed.append("context_management")
-    check_allowed(needed, allowed)
+    for name in needed:
+        if name not in allowed:
+            raise not_allowed(f"the field {name!r:.60}", name)
 
 
 def _only_clears(management: object) -> bool:

@@ -11,8 +11,8 @@ import attrs
 from ...chunks import Chunk, Done
 from ...codec import dumps, loads
 from ...errors import ReasonixError
-from ...providers.remote import protocol
 from ...providers.provider import Provider
+from ...providers.remote import protocol
 from ...request import Request
 from ...results import Embeddings, Reply
 from ..http.error import invalid

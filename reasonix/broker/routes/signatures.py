@@ -31,6 +31,8 @@ _MARK = f"__{PREFIX}"
 #: What the signatures of one request may unpack to, in bytes and in commas and opening brackets.
 MAX_UNPACKED = 32 * 2**20
 MAX_ITEMS = 500_000
+#: No data unpacks to more than so many times its size.
+_ZLIB_RATIO = 1032
 #: The fields by which vendors name something that is stored in an account.
 _REFERENCES = frozenset(
     {"file_id", "file_ids", "fileData", "file_data", "fileUri", "container_id", "s3Location"}
@@ -83,7 +85,8 @@ class Opener:
 
     def _unpack(self, cargo: str) -> Any:
         packed = base64.urlsafe_b64decode(cargo + "==")
-        room, self._bytes = self._bytes, 0  # One that fails halfway may have taken all of it.
+        room = self._bytes
+        self._bytes -= _ZLIB_RATIO * len(packed)  # What one that fails halfway may have taken.
         text = zlib.decompressobj().decompress(packed, max(1, room))
         self._bytes = room - len(text)
         self._marks -= sum(map(text.count, (b",", b"[", b"{")))

@@ -44,6 +44,19 @@ def events(response):
     return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
 
 
+def returned(path, signed, call_id="a"):
+    """Return the body in which a client of that door sends back a call, under `signed`."""
+    if path == "messages":
+        use = {"type": "tool_use", "id": call_id, "name": "f", "input": {}}
+        blocks = [{"type": "redacted_thinking", "data": signed}, use]
+        return {"messages": [HI, {"role": "assistant", "content": blocks}]}
+    if path == "responses":
+        made = {"type": "function_call", "call_id": call_id, "name": "f", "arguments": "{}"}
+        return {"input": [HI, {"type": "reasoning", "encrypted_content": signed}, made]}
+    made = {"id": f"{call_id}__{signed}", "function": {"name": "f"}}
+    return {"messages": [HI, {"role": "assistant", "tool_calls": [made]}]}
+
+
 class Says(Provider):
     """A user's own provider, which gives one reply and keeps the requests."""
 

@@ -35,6 +35,13 @@ def test_marks_on_responses_reach_responses(server, behind):
     assert (sent["input"], sent["prompt_cache_options"]) == (items, {"mode": "explicit"})
 
 
+def test_a_message_keeps_its_last_sixteen_marks(server, behind):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a", **BREAKPOINT}] * 17}]
+    assert ignored(post(behind("azure/m"), "chat/completions", messages=messages)) == [*BREAKPOINT]
+    first, *rest = server.requests[0].json["messages"][0]["content"]
+    assert (first, rest) == ({"type": "text", "text": "a"}, messages[0]["content"][1:])
+
+
 @pytest.mark.parametrize("ref", ["groq", "gemini", "anthropic"])
 def test_elsewhere_they_are_named_and_left_out(server, behind, ref):
     asked = {"messages": history("text", BREAKPOINT), **OPTIONS}

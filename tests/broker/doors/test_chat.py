@@ -7,10 +7,9 @@ import openai
 import pytest
 
 from reasonix import Citation, File, Image, Logprob, Message
-from reasonix.testing import call, cut, fail, finish, hang, refuse, think
+from reasonix.testing import call, cut, fail, finish, refuse, think
 
-from ...observe import PATIENCE, PNG
-from ..conftest import TOKEN
+from ...observe import PNG
 from . import conftest
 from .conftest import WIRES, Says, ignored
 
@@ -19,17 +18,8 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"ty
 
 
 @pytest.fixture
-def sdk(server, start):
-    clients = []
-
-    def make(vendor="openai"):
-        url = start(server.connect(vendor)).url
-        clients.append(openai.OpenAI(base_url=f"{url}/v1", api_key=TOKEN, max_retries=0))
-        return clients[-1]
-
-    yield make
-    for client in clients:
-        client.close()
+def sdk(server, start, gpt):
+    return lambda vendor="openai": gpt(start(server.connect(vendor)))
 
 
 def post(broker, **body):
@@ -129,13 +119,6 @@ def test_a_refusal_keeps_a_fitting_status(server, broker, reply, status, code):
     response = post(broker, stream=True)
     assert (response.status_code, response.json()["error"]["code"]) == (status, code)
     assert response.headers["X-Should-Retry"] == "false"
-
-
-def test_a_client_that_leaves_closes_the_upstream(server, sdk):
-    server.play(hang())
-    with pytest.raises(openai.APITimeoutError):
-        sdk().chat.completions.create(model="m", messages=HI, timeout=1)
-    assert server.disconnected.wait(PATIENCE)
 
 
 def test_hints_are_translated_or_named(server, behind):

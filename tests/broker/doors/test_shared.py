@@ -1,5 +1,7 @@
 """What holds at every door."""
 
+import contextlib
+import http.client
 import json
 import socket
 import threading
@@ -12,10 +14,12 @@ import reasonix
 from reasonix import Message, Pool, ToolCall
 from reasonix.broker.limits import Limits
 from reasonix.broker.routes import signatures
-from reasonix.testing import call, cut, pause, refuse
+from reasonix.testing import call, cut, hang, pause, refuse
 
+from ...observe import PATIENCE
+from ...sockets import port_of
 from ..conftest import TOKEN, remote
-from .conftest import BODIES, HI, TURN_DOORS, Says, events, ignored, post, refused
+from .conftest import BODIES, TURN_DOORS, Says, events, ignored, post, refused, returned
 
 FORMATS = Path(__file__).parents[2] / "formats"
 
@@ -79,17 +83,14 @@ def test_a_file_id_needs_one_vendor_of_the_same_protocol(server, start, path):
         assert said in refused(post(broker, path, **with_part(path, part)))
 
 
-def returned(path, signed):
-    """Return the body in which a client of that door sends back a call, under `signed`."""
-    if path == "messages":
-        use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
-        blocks = [{"type": "redacted_thinking", "data": signed}, use]
-        return {"messages": [HI, {"role": "assistant", "content": blocks}]}
-    if path == "responses":
-        made = {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"}
-        return {"input": [HI, {"type": "reasoning", "encrypted_content": signed}, made]}
-    made = {"id": f"a__{signed}", "function": {"name": "f"}}
-    return {"messages": [HI, {"role": "assistant", "tool_calls": [made]}]}
+@every_door
+def test_a_client_that_leaves_closes_the_upstream(server, broker, path):
+    server.play(hang())
+    body = json.dumps({"model": "m", **BODIES[path]})
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port_of(broker.url))) as client:
+        client.request("POST", f"/v1/{path}", body, {"x-api-key": TOKEN})
+        assert server.asked.wait(PATIENCE)
+    assert server.disconnected.wait(PATIENCE)
 
 
 def signature(state, reasoning=""):
@@ -122,6 +123,19 @@ def test_a_turn_goes_on_without_a_signature_that_cannot_be_read(start, path, sig
     says = Says()
     assert ignored(post(start(says), path, **returned(path, signed))) == ["signature"]
     assert says.requests[0].messages[1] == Message("assistant", tool_calls=[ToolCall("a", "f")])
+
+
+def test_a_damaged_signature_does_not_cost_later_turns_theirs():
+    opener, signed = signatures.Opener(), signature({"vendor": "v"})
+    assert opener.restore(Message("assistant"), signed.replace("rx1_e", "rx1_f")).state is None
+    assert opener.restore(Message("assistant"), signed).state == {"vendor": "v"}
+
+
+def test_a_damaged_signature_counts_for_what_it_may_have_unpacked(monkeypatch):
+    monkeypatch.setattr(signatures, "MAX_UNPACKED", 1500)
+    opener, signed = signatures.Opener(), signature({"vendor": "v"}, "a" * 1000)
+    damaged = signed[:-4] + signed[-4:].swapcase()  # Its checksum, which is read last.
+    assert [opener.restore(Message("assistant"), s).state for s in (damaged, signed)] == [None] * 2
 
 
 @pytest.mark.parametrize("limit", ["MAX_UNPACKED", "MAX_ITEMS"])

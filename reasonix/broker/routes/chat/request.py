@@ -12,8 +12,9 @@ from ....request import Request
 from ....wires.wire import Json
 from .. import signatures
 from ..door.fields import objects, schema_of
-from ..door.intake import SAMPLING, Intake, not_allowed, other_fields
+from ..door.intake import Intake, other_fields
 from ..door.marks import marked
+from ..extra import SAMPLING, not_allowed
 
 _READ_HERE = {
     "model", "messages", "stream", "stream_options", "tools", "tool_choice", "temperature", "stop",
@@ -40,7 +41,7 @@ def read(asked: Json, intake: Intake) -> Request:
     described = field(answer_format, "json_schema", dict, {})
     wants_logprobs = field(asked, "logprobs", bool, False) or asked.get("top_logprobs")
     return Request(
-        [marked(message, each, each.get("content")) for message, each in zip(messages, given)],
+        [marked(ours, each, each.get("content"), intake) for ours, each in zip(messages, given)],
         tools=tools,
         tool_choice=choice,
         temperature=asked.get("temperature"),
@@ -88,8 +89,7 @@ def _message(given: Json, intake: Intake) -> Message:
 
 
 def _part(part: Any, intake: Intake) -> Any:
-    if not isinstance(part, dict):
-        return part
-    if part.get("type") == "file" and field(part, "file", dict, {}).get("file_id"):
+    is_file = isinstance(part, dict) and part.get("type") == "file"
+    if is_file and field(part, "file", dict, {}).get("file_id"):
         return intake.stored_file(part)
     return part

@@ -103,12 +103,15 @@ def _calls(reply: Reply) -> list[Json]:
     """Leave out calls that were cut: a client might run one with the arguments that it got."""
     calls: list[Json] = []
     for call in calls_of(reply.message):
-        whole = isinstance(call, ToolCall)
-        text = json.dumps(call.arguments) if isinstance(call, ToolCall) else call.raw
-        if whole or (reply.finish_reason == "tool_calls" and text.strip()):
-            call_id = call.id if calls else signatures.seal(call.id, reply.message)
-            function = {"name": call.name, "arguments": text}
-            calls.append({"id": call_id, "type": "function", "function": function})
+        if isinstance(call, ToolCall):
+            text = json.dumps(call.arguments)
+        elif reply.finish_reason == "tool_calls" and call.raw.strip():
+            text = call.raw
+        else:
+            continue
+        call_id = call.id if calls else signatures.seal(call.id, reply.message)
+        function = {"name": call.name, "arguments": text}
+        calls.append({"id": call_id, "type": "function", "function": function})
     return calls
 
 

@@ -5,6 +5,7 @@
 ``behind``     What the model behind the door takes
 ``answer``     What a door's writer consists of, and which calls may be sent
 ``fields``     Typed reading of a client's JSON
+``marks``      The cache marks of OpenAI's two protocols
 ``route``      The route that joins a door's reader and writer
 =============  ===================================================================================
 

@@ -25,15 +25,10 @@ from ....request import Request
 from ....wires.hints import HINTS
 from ....wires.state import BREAKPOINT, CONTROL, cache_marks_of
 from ....wires.wire import Json
+from ..extra import SAMPLING, not_allowed
 from ..signatures import Opener
 from .behind import has_name_or_detail, members_of, taken_by, without_lacking
 
-#: The hints that have a name in chat completions. A provider of unknown wire gets them in `extra`.
-SAMPLING = frozenset({
-    "top_p", "top_k", "min_p", "typical_p", "seed", "random_seed", "frequency_penalty",
-    "presence_penalty", "repetition_penalty", "repeat_penalty", "logit_bias",
-    "parallel_tool_calls", "verbosity", "metadata", "safety_identifier", "prompt_cache_key",
-})  # fmt: skip
 #: Clients send these by habit. They change nothing, and some vendors refuse them.
 _NEUTRAL: Json = {
     "n": 1, "top_p": 1, "frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {},
@@ -52,13 +47,6 @@ def header_of(ignored: Collection[str]) -> str:
     names = [name[:MAX_IGNORED_NAME] for name in sorted(ignored)[:MAX_IGNORED]]
     shown = [quote(name, "", errors="replace")[:MAX_IGNORED_NAME] for name in names]
     return ", ".join([*shown, "..."] if len(ignored) > MAX_IGNORED else shown)
-
-
-def not_allowed(what: str, name: str) -> ConfigError:
-    return ConfigError(
-        f"the broker does not pass on {what}. Its operator can allow that with --allow-extra "
-        f"{name:.60}."
-    )
 
 
 def other_fields(asked: Json, read: Collection[str]) -> Iterator[tuple[str, Any]]:
@@ -81,7 +69,7 @@ class Intake:
         self._alone = len(members) == 1
         #: The vendor behind the door if it speaks the door's own protocol, else None.
         self.vendor: str | None = None
-        if [member.wire.name for member in self._known] == [wire] * len(members):
+        if sum(member.wire.name == wire for member in self._known) == len(members):
             self.vendor = self._known[0].target.vendor
         self._hints: Json = {}
         self._labels: dict[str, str] = {}

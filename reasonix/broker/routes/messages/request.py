@@ -10,8 +10,8 @@ from ....messages import Tool
 from ....request import Request
 from ....wires.wire import BUDGETS, Json
 from ..door.fields import objects, required, unsupported
-from ..door.intake import Intake, not_allowed, other_fields
-from ..extra import allows_beta
+from ..door.intake import Intake, other_fields
+from ..extra import allows_beta, not_allowed
 from . import history
 
 #: They differ in what Anthropic refuses, not in what a request or an answer means.

@@ -35,10 +35,10 @@ def read(items: list[Json], toolset: Toolset, intake: Intake) -> Iterator[Messag
             toolset.add(objects(item, "tools"), loaded=True)
         elif kind in _OUTPUTS:
             yield from turn.end()
-            yield marked(_result(item, toolset, intake), {}, item.get("output"))
+            yield marked(_result(item, toolset, intake), {}, item.get("output"), intake)
         elif kind == "message" and item.get("role") != "assistant":
             yield from turn.end()
-            yield marked(_message(item, intake), {}, item.get("content"))
+            yield marked(_message(item, intake), {}, item.get("content"), intake)
         else:
             if turn.is_over_at(kind):
                 yield from turn.end()

@@ -8,7 +8,8 @@ from ....messages import Message, Tool, calls_of
 from ....request import TOOL_MODES, Request
 from ....wires.wire import Json, present
 from ..door.fields import objects, required, schema_of
-from ..door.intake import SAMPLING, Intake, other_fields
+from ..door.intake import Intake, other_fields
+from ..extra import SAMPLING
 from . import history
 from .tools import Toolset, function_name
 
