@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Union
 
-from ..checks import check_number
+from ..checks import check_count, check_number
 from ..errors import ConfigError
 from ..providers.provider import Provider
 from ..transport.address import is_loopback
@@ -31,6 +31,8 @@ from .tokens import MIN_LENGTH
 from .workload import Workload
 
 Path = Union[str, "os.PathLike[str]"]
+
+_TOKEN = re.compile(f"[!-~]{{{MIN_LENGTH},}}").fullmatch
 
 
 class Broker:
@@ -61,14 +63,10 @@ class Broker:
         allow_origins: Iterable[str] = (),
         max_reconnect: float = 60.0,
     ) -> None:
-        named = models if isinstance(models, Mapping) else {}
-        if not named or not all(
-            isinstance(n, str) and isinstance(named[n], Provider) for n in named
-        ):
-            raise ConfigError("a broker needs models: a dict from names to providers")
+        models = _checked_models(models)
         if token is None and store is None:
             raise ConfigError("a broker needs a token, or a store that has some")
-        if token is not None and not re.fullmatch(f"[!-~]{{{MIN_LENGTH},}}", token.strip()):
+        if token is not None and not (isinstance(token, str) and _TOKEN(token.strip())):
             raise ConfigError(
                 f"a token needs {MIN_LENGTH} or more ASCII characters and no spaces. "
                 "secrets.token_urlsafe() makes one."
@@ -78,40 +76,43 @@ class Broker:
                 f"on {host!r}, tokens and prompts would cross the network unencrypted. Give a "
                 "certificate (--cert and --key), or say that the network is trusted (--insecure)."
             )
+        check_count("port", port, least=0)
         check_number("max_reconnect", max_reconnect)
         tls, host, limits = _tls(cert, key), host.strip("[]"), self._limits
         origins = Origins(allow_origins)
-        extra = [allow_extra] if isinstance(allow_extra, str) else allow_extra
+        extra = SAFE_EXTRA.union([allow_extra] if isinstance(allow_extra, str) else allow_extra)
         _import_early()
         opened = None if store is None else open_store(store, limits)
-        self._parts = parts = Parts(
-            models=dict(models),
-            allowed_extra=SAFE_EXTRA.union(extra),
-            origins=origins,
-            limits=limits,
-            gate=Gate(opened, token and token.strip(), limits),
-            workload=Workload(limits),
-            monitor=Monitor(),
-            held=HeldStreams(limits, max_reconnect),
-            metrics=Metrics(dict(models)),
-        )
-        try:
-            self._listener = Listener(host, port, tls, limits, functools.partial(Handler, parts))
-        except (OSError, OverflowError) as error:
-            parts.monitor.close()
-            parts.gate.close()
-            why = getattr(error, "strerror", error)
-            raise ConfigError(f"cannot listen on {host} port {port}: {why}") from None
+        with contextlib.ExitStack() as on_failure:
+            gate = Gate(opened, token and token.strip(), limits)
+            on_failure.callback(gate.close)
+            monitor = Monitor()
+            on_failure.callback(monitor.close)
+            self._parts = Parts(
+                models=models,
+                allowed_extra=extra,
+                origins=origins,
+                limits=limits,
+                gate=gate,
+                workload=Workload(limits),
+                monitor=monitor,
+                held=HeldStreams(limits, max_reconnect),
+                metrics=Metrics(models),
+            )
+            self._listener = _listen(host, port, tls, self._parts)
+            on_failure.pop_all()
         shown = f"[{host}]" if ":" in host else host or "0.0.0.0"
         #: The base URL for clients.
         self.url = f"http{'s' if tls else ''}://{shown}:{self._listener.server_address[1]}"
         self._once = threading.Lock()  # Taken by the first close, and never released.
+        self._pid = os.getpid()
         self._listener.start()
 
     def close(self, grace: float = 0) -> None:
         """Stop accepting, give streams ``grace`` seconds to finish, then interrupt the rest."""
         check_number("grace", grace)
-        if not self._once.acquire(blocking=False):
+        # A forked child has none of the threads, and the sockets are still its parent's.
+        if os.getpid() != self._pid or not self._once.acquire(blocking=False):
             return
         parts, listener = self._parts, self._listener
         parts.workload.closing = True
@@ -142,6 +143,21 @@ class Broker:
 
     def __repr__(self) -> str:
         return f"<Broker {self.url}>"
+
+
+def _checked_models(models: object) -> dict[str, Provider]:
+    named = dict(models) if isinstance(models, Mapping) else {}
+    if named and all(isinstance(k, str) and isinstance(v, Provider) for k, v in named.items()):
+        return named
+    raise ConfigError("a broker needs models: a dict from names to providers")
+
+
+def _listen(host: str, port: int, tls: ssl.SSLContext | None, parts: Parts) -> Listener:
+    try:
+        return Listener(host, port, tls, parts.limits, functools.partial(Handler, parts))
+    except (OSError, OverflowError) as error:
+        why = getattr(error, "strerror", error)
+        raise ConfigError(f"cannot listen on {host} port {port}: {why}") from None
 
 
 def _import_early() -> None:

@@ -1,17 +1,22 @@
 """A remote caller cannot tell."""
 
 import logging
+import os
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
+import requests
 
 import reasonix
 from reasonix.broker import Broker
+from reasonix.broker.limits import Limits
 from reasonix.testing import call, cut, fail, hang, pause, raw, refuse, reset, think
 
 from ..observe import PATIENCE, PNG, VENDORS, Seen, eventually, our_threads, set_after
-from ..sockets import CHUNKED, answers, chunk, delta, port_of
+from ..sockets import CHUNKED, answers, chunk, port_of, read_request
 from .conftest import TOKEN, remote
 
 WHOLE = [think("hm"), "é🦦", call("f", {"n": 1}, id="1"), call("g", "{", id="2")]
@@ -86,9 +91,35 @@ def test_cancel_reaches_the_vendors_socket(server, broker, reply):
     assert isinstance(seen.error, reasonix.CancelledError) and server.disconnected.wait(PATIENCE)
 
 
-def test_heartbeats_keep_a_slow_or_retried_upstream_alive(server, broker):
-    server.play(refuse(503, headers={"Retry-After": "1.2"}), ["a", pause(1.2), "b"])
-    assert remote(broker, timeouts=reasonix.Timeouts(idle=1)).complete("hi").text == "ab"
+def lines_from(broker):
+    """Return the lines of a stream with the fastest heartbeat that the broker gives."""
+    body = reasonix.dumps({"model": "m", "request": reasonix.Request("hi")})
+    headers = {"X-Api-Key": TOKEN, "Reasonix-Heartbeat": "0"}
+    url = f"{broker.url}/v1/stream"
+    return requests.post(url, body, headers=headers, stream=True, timeout=PATIENCE).iter_lines()
+
+
+def test_heartbeats_go_on_while_the_vendor_is_retried_or_slow(server, start):
+    retried, go = threading.Event(), threading.Event()
+    server.play(refuse(503), ["a", pause(go), "b"])
+    retry = reasonix.Retry(delay=0, notify=lambda *_: retried.wait(PATIENCE))
+    lines = lines_from(start(server.connect(retry=retry), Limits(heartbeat=3600)))
+    assert next(lines) == b": heartbeat"
+    retried.set()
+    assert b"event: chunk" in lines and b": heartbeat" in lines
+    go.set()
+    assert any(b'"content":"ab"' in line for line in lines)
+
+
+def test_the_client_asks_for_three_heartbeats_in_its_idle_time(raw_server):
+    heads = []
+
+    def serve(sock):
+        heads.append(read_request(sock)[0])
+        sock.sendall(OPEN + frame("chunk", DONE))
+
+    raw_server(serve).connect("broker/m", timeouts=reasonix.Timeouts(idle=60)).complete("hi")
+    assert b"Reasonix-Heartbeat: 20.000" in heads[0].splitlines()
 
 
 def frame(name, value):
@@ -150,7 +181,7 @@ def test_one_log_line_a_request_without_the_prompt(server, broker, caplog):
 def test_closing_lets_streams_finish_and_then_interrupts_the_rest(server, start):
     go = threading.Event()
     server.play(["a", pause(go), "b"], ["c", hang()])
-    patient, hasty = start(), start()
+    patient, hasty = start(), start(limits=Limits(farewell=PATIENCE))
     finishing, stuck = remote(patient).stream("hi"), remote(hasty).stream("hi")
     closing = threading.Thread(target=patient.close, args=(PATIENCE,))
     closing.start()
@@ -169,16 +200,36 @@ def test_closing_lets_streams_finish_and_then_interrupts_the_rest(server, start)
     eventually(lambda: not our_threads())
 
 
+CLOSE_IN_A_CHILD = f"""
+import os, reasonix, reasonix.broker, reasonix.testing
+model = reasonix.testing.ScriptedProvider("hello")
+with reasonix.broker.Broker({{"m": model}}, token="{TOKEN}") as broker:
+    if os.fork() == 0:
+        raise SystemExit
+    os.wait()
+    print(reasonix.connect("broker/m", base_url=broker.url, api_key="{TOKEN}").complete("hi").text)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_that_exits_leaves_the_broker_serving():
+    command = [sys.executable, "-W", "ignore", "-c", CLOSE_IN_A_CHILD]
+    assert subprocess.check_output(command, text=True) == "hello\n"
+
+
 def test_tls(server, start, tls, authority, tmp_path):
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
         str(tmp_path / "pem")
     )
     broker = start(cert=tmp_path / "pem", key=tmp_path / "pem")
-    server.play([raw(delta(content="a")), pause(0.5), "b"], hang())
-    provider = remote(broker, timeouts=reasonix.Timeouts(idle=1))
-    assert broker.url.startswith("https") and provider.complete("hi").text == "ab"
+    go = threading.Event()
+    server.play(["a", pause(go), "b"])
+    lines = lines_from(broker)
+    assert broker.url.startswith("https") and b": heartbeat" in lines
+    go.set()
+    assert any(b'"content":"ab"' in line for line in lines)
     server.play(["a", hang()])
-    provider.stream("hi").close()
+    remote(broker).stream("hi").close()
     assert server.disconnected.wait(PATIENCE)
 
 
@@ -188,7 +239,9 @@ def test_tls(server, start, tls, authority, tmp_path):
         ({"token": None}, "needs a token"),
         ({"token": ""}, "16 or more"),
         ({"token": "short"}, "16 or more"),
+        ({"token": TOKEN.encode()}, "16 or more"),
         ({"models": {"m": "openai/m"}}, "needs models"),
+        ({"port": "8765"}, "port must be a whole number"),
         ({"host": "0.0.0.0"}, "unencrypted"),
         ({"host": ""}, "unencrypted"),
         ({"key": "key.pem"}, "certificate"),
@@ -202,3 +255,4 @@ def test_tls(server, start, tls, authority, tmp_path):
 def test_an_unsafe_or_wrong_setup_is_refused(server, options, said):
     with pytest.raises(reasonix.ConfigError, match=said):
         Broker(**{"models": {"m": server.connect()}, "token": TOKEN, **options})
+    assert not {"reasonix-monitor", "reasonix-leases"} & set(our_threads())

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import io
 import json
+import select
 import socket
 import threading
 
@@ -103,6 +104,7 @@ def test_only_healthz_needs_no_token(broker):
     assert requests.get(f"{broker.url}/v1/models?api_key={TOKEN}").status_code == 401
 
 
+@limited(linger=PATIENCE)
 def test_a_refused_upload_still_gets_to_read_the_refusal(broker):
     with pytest.raises(reasonix.AuthError):
         remote(broker, "x" * 20).stream("x" * 20_000_000)
@@ -200,16 +202,17 @@ def test_the_broker_reads_no_file_and_fetches_no_url(server, broker, raw_server,
     "start_of", [b"POST /v1/stream HTTP/1.1\r\nX: ", head(10**6)], ids=["head", "body"]
 )
 def test_a_slow_sender_is_dropped_however_steadily_it_trickles(start, start_of):
-    broker = start(limits=Limits(read_timeout=0.5))
-    with dial(broker) as sock:
-        sock.sendall(start_of)
-        sock.settimeout(0.02)
-        answer = None
-        while answer is None:
-            sock.sendall(b"x")
-            with contextlib.suppress(socket.timeout):
-                answer = sock.recv(99)
-    assert answer.startswith(b"HTTP/1.1 408")
+    broker = start(limits=Limits(read_timeout=0.1))
+
+    def trickle():
+        """Return the answer. There is none if the machine kept us from beginning in time."""
+        with dial(broker) as sock, contextlib.suppress(ConnectionError):
+            sock.sendall(start_of)
+            while not select.select([sock], [], [], 0.01)[0]:
+                sock.sendall(b"x")
+            return sock.recv(99)
+
+    assert eventually(trickle).startswith(b"HTTP/1.1 408")
 
 
 @limited(read_timeout=0.05)

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import http.server
 import json
-import logging
 import socket
 import socketserver
 import ssl
@@ -18,10 +17,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..limits import Limits
+from ..log import log
 from .connection import linger, response_head
 from .error import busy
-
-log = logging.getLogger("reasonix.broker")
 
 #: Seconds that the accepting thread spends, at most, on each step of turning a client away.
 PATIENCE = 0.1
@@ -56,6 +54,8 @@ class Listener(http.server.ThreadingHTTPServer):
         threading.Thread(target=serve, args=(0.05,), name="reasonix-broker", daemon=True).start()
 
     def stop_accepting(self) -> None:
+        with contextlib.suppress(OSError):  # On Linux, this ends the wait for a connection at once.
+            self.socket.shutdown(socket.SHUT_RDWR)
         self.shutdown()
         self.server_close()
         if self._spare is not None:
