@@ -71,7 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     change = _action(verbs, "set", tokens.change, "change its limits; none removes one")
     tokens.add_scope_flags(change)
     change.add_argument(
-        "--no-metrics", dest="metrics", action="store_const", const=False, help="or no longer"
+        "--no-metrics", dest="metrics", action="store_const", const=False, help="undo --metrics"
     )
     revoke = _action(verbs, "revoke", tokens.revoke, "refuse a token from now on")
     revoke.add_argument("name")
@@ -118,11 +118,21 @@ def _serve(args: argparse.Namespace, store: Store) -> None:
     sys.setswitchinterval(0.1)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("reasonix.broker").setLevel(logging.INFO)
-    chosen = ["store", "host", "port", "cert", "key", "insecure", "allow_extra"]
-    chosen += ["allow_origins", "max_reconnect"]
     with contextlib.ExitStack() as stack:
         with _catching(signal.SIGTERM, signal.SIGINT) as caught:
-            broker = Broker(models, token=master, **{name: getattr(args, name) for name in chosen})
+            broker = Broker(
+                models,
+                token=master,
+                store=args.store,
+                host=args.host,
+                port=args.port,
+                cert=args.cert,
+                key=args.key,
+                insecure=args.insecure,
+                allow_extra=args.allow_extra,
+                allow_origins=args.allow_origins,
+                max_reconnect=args.max_reconnect,
+            )
             stack.enter_context(broker)
             if master is None and not store.tokens():
                 tokens.issue(store, *mint("default"))

@@ -82,10 +82,10 @@ def show(args: argparse.Namespace, store: Store) -> None:
         header.append("metrics")
     rows = [header]
     for token in tokens:
-        state = "revoked" if token.revoked else "expired" if token.expired else "active"
         expires = token.expires and time.strftime("%Y-%m-%dT%H:%MZ", time.gmtime(token.expires))
         bounds = (n or "-" for n in (expires, token.per_minute, token.streams, token.budget))
-        row: list[object] = [token.name, state, ",".join(token.models) or "*", *bounds, token.spent]
+        models = ",".join(token.models) or "*"
+        row: list[object] = [token.name, _state(token), models, *bounds, token.spent]
         if has_dollars:
             row += ["-", "-"] if token.spend is None else [f"${token.spend:f}", token.per or "ever"]
             row.append(f"${store.spending(token).normalize():f}")
@@ -93,6 +93,12 @@ def show(args: argparse.Namespace, store: Store) -> None:
             row.append("yes" if token.metrics else "-")
         rows.append(row)
     print_table(rows)
+
+
+def _state(token: Token) -> str:
+    if token.revoked:
+        return "revoked"
+    return "expired" if token.expired else "active"
 
 
 def _scope(args: argparse.Namespace) -> dict[str, Any]:

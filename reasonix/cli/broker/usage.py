@@ -23,10 +23,8 @@ _COUNTS = Charge._fields[3:]
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cost", action="store_true", help="add US dollars, and a total")
-    parser.add_argument(
-        "--since", "--from", metavar="DAY", help="such as 2030-01-01, 2030-01 or 7d"
-    )
-    parser.add_argument("--until", "--to", metavar="DAY", help="the last day or month, in UTC")
+    parser.add_argument("--since", metavar="DAY", help="such as 2030-01-01, 2030-01 or 7d")
+    parser.add_argument("--until", metavar="DAY", help="the last day or month, in UTC")
     parser.add_argument("--by", metavar="KEYS", help="sum by some of day,token,model")
     shapes = parser.add_mutually_exclusive_group()
     shapes.add_argument("--json", action="store_true", help="print a list of objects")
