@@ -2,7 +2,9 @@
 
 import pickle
 import threading
+from pathlib import Path
 
+import attrs
 import pytest
 import requests
 
@@ -165,6 +167,17 @@ def test_the_price_and_window_are_told_when_asked_or_with_a_stream(server, start
     assert (told.price, pickle.loads(pickle.dumps(told)).context_window) == (PRICE, 999)
     told.price, told.context_window = reasonix.Price(1, 1), 5
     assert (told.known_price, told.context_window) == (reasonix.Price(1, 1), 5)
+
+
+@pytest.mark.parametrize("version, price", [(1, None), (2, reasonix.Price(1, 2))])
+def test_a_stored_pickle_of_the_client_streams(server, broker, version, price):
+    server.play("hello")
+    stored = Path(__file__).parents[1] / "formats" / f"remote-{version}.pickle"
+    provider = pickle.loads(stored.read_bytes())
+    provider._endpoint = attrs.evolve(provider._endpoint, base_url=broker.url)
+    with pickle.loads(pickle.dumps(provider)) as moved:
+        assert (moved.complete("hi").text, moved.price) == ("hello", price)
+        assert (moved._rejoiner is not None) == (version == 2)
 
 
 def test_a_description_that_was_cut_is_not_taken_for_no_price(server, start, raw_server):
