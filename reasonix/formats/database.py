@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def open(
     """
     # Only if it is new: closing any descriptor of a file drops this process's locks on it.
     with contextlib.suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+        os.close(os.open(os.path.realpath(path), os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
     timeout = 0 if exclusive else BUSY_TIMEOUT
     db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
     try:
@@ -46,7 +47,7 @@ def open(
         _check_or_create(db, path, format)
         db.execute("COMMIT")
         if not one_file:
-            db.execute("PRAGMA journal_mode = WAL")
+            _use_write_ahead_log(db, timeout)
             db.execute(f"PRAGMA synchronous = {'FULL' if exclusive else 'NORMAL'}")
     except BaseException:
         db.close()
@@ -64,6 +65,24 @@ def open_to_read(path: str, format: Format) -> sqlite3.Connection:
         db.close()
         raise
     return db
+
+
+def is_busy(error: Exception) -> bool:
+    """Tell whether another connection held the file for longer than ours would wait."""
+    return isinstance(error, sqlite3.OperationalError) and "database is locked" in str(error)
+
+
+def _use_write_ahead_log(db: sqlite3.Connection, timeout: float) -> None:
+    """SQLite does not wait for this lock, and workers that start together meet at a new file."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if not is_busy(error) or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.005)
 
 
 def _has_content(path: str) -> bool:

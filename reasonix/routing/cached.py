@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
-import sqlite3
 import threading
 from collections.abc import Generator, Iterator
 from decimal import Decimal
@@ -15,8 +15,9 @@ import attrs
 
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
 from ..codec import dumps, loads
-from ..errors import ConfigError, ProtocolError
+from ..errors import CancelledError, ConfigError, ProtocolError
 from ..formats import database, jsontext
+from ..formats.shared_connection import SharedConnection
 from ..observe import log
 from ..prices import Price
 from ..providers.provider import Provider
@@ -46,14 +47,23 @@ class Cached(Provider):
     ) -> None:
         if not isinstance(provider, Provider):
             raise ConfigError("Cached takes a provider, as reasonix.connect() returns it")
-        if not isinstance(path, (str, os.PathLike)):
-            raise ConfigError(f"a cache is the path of a file, not {type(path).__name__}")
+        where = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
+        if not isinstance(where, str) or where in ("", ":memory:") or "\0" in where:
+            raise ConfigError(f"a cache is the path of a file, not {path!r:.40}")
         self.name = provider.name
         self._provider = provider
         self.members = (provider,)
-        self._path = os.path.abspath(os.path.expanduser(path))
+        self._path = os.path.abspath(os.path.expanduser(where))
         self._offline = offline
+        self._connection = _connection_to(self._path, offline)
         self._get(b"")  # Find out now if the file cannot be used.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_connection": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._connection = _connection_to(self._path, self._offline)
 
     @property
     def price(self) -> Price | None:  # type: ignore[override]
@@ -67,7 +77,9 @@ class Cached(Provider):
         key = self._key(request)
         kept = self._find(key, Reply)
         if kept is None:
-            return self._recording(key, self._provider.stream(request, cancel=cancel))
+            chunks = self._recording(key, self._provider.stream(request, cancel=cancel))
+            next(chunks)  # Started at once, so that closing it closes the provider's.
+            return chunks
         usage = self._free(kept.provider, kept.usage or Usage(), cancel)
         return _played(attrs.evolve(kept, usage=kept.usage and usage))
 
@@ -102,21 +114,20 @@ class Cached(Provider):
             self._keep(key, count)
         return count
 
-    def _recording(self, key: bytes, chunks: Generator[Chunk, None, None]) -> Iterator[Chunk]:
-        def passed_on() -> Generator[Any, None, None]:
-            with contextlib.closing(chunks):
-                yield None  # Started at once, so that closing it closes `chunks`.
+    def _recording(
+        self, key: bytes, chunks: Generator[Chunk, None, None]
+    ) -> Generator[Any, None, None]:
+        """Yield None, and then `chunks`. Keep the turn if it is whole."""
+        with contextlib.closing(chunks):
+            try:
+                yield None
                 for chunk in chunks:
                     if isinstance(chunk, Done):
                         self._keep(key, chunk.reply)
-                    try:
-                        yield chunk
-                    except Exception as error:  # noqa: BLE001  (A cancel, asking what it cost.)
-                        chunks.throw(error)
-
-        recording = passed_on()
-        next(recording)
-        return recording
+                    yield chunk
+            except CancelledError as error:
+                chunks.throw(error)  # If it was thrown in, the provider has yet to add its cost.
+                raise
 
     def _free(self, name: str | None, usage: Usage, cancel: threading.Event) -> Usage:
         free, account = attrs.evolve(usage, cost=Decimal(0)), terms_of(cancel).account
@@ -148,7 +159,7 @@ class Cached(Provider):
 
     def _get(self, key: bytes) -> Any:
         try:
-            with self._opened() as db:
+            with self._connection.use() as db:
                 row = db.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone()
         except database.ERRORS as error:
             why = getattr(error, "strerror", error)
@@ -157,16 +168,20 @@ class Cached(Provider):
 
     def _keep(self, key: bytes, answer: object) -> None:
         try:
-            with self._opened() as db:
-                db.execute("REPLACE INTO answers VALUES (?, ?)", [key, dumps(answer)])
+            text = dumps(answer)
+            with self._connection.use() as db:
+                db.execute("REPLACE INTO answers VALUES (?, ?)", [key, text])
         except (ConfigError, *database.ERRORS) as error:  # The answer is paid for, so it goes on.
             log.warning("cannot write to the cache %s: %s", self._path, error)
 
-    def _opened(self) -> contextlib.closing[sqlite3.Connection]:
-        """A connection for each use: so threads, forks and pickles need no care."""
-        if self._offline:
-            return contextlib.closing(database.open_to_read(self._path, FORMAT))
-        return contextlib.closing(database.open(self._path, FORMAT, one_file=True))
+
+def _connection_to(path: str, offline: bool) -> SharedConnection:
+    """It does not stay open, so the file can be copied or deleted at any time."""
+    if offline:
+        connect = functools.partial(database.open_to_read, path, FORMAT)
+    else:
+        connect = functools.partial(database.open, path, FORMAT, one_file=True)
+    return SharedConnection(connect, stay_open=False)
 
 
 def _played(reply: Reply) -> Iterator[Chunk]:

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import pickle
 import shutil
 import sqlite3
@@ -9,9 +10,10 @@ import pytest
 
 import reasonix
 from reasonix import Cached
+from reasonix.formats import database
 from reasonix.testing import ScriptedProvider, call, cut, hang, think
 
-from ..observe import PATIENCE, Seen
+from ..observe import PATIENCE, VENDORS, Seen
 
 pytest_plugins = ["pytester"]
 
@@ -52,6 +54,25 @@ def test_a_run_with_tools_replays_offline_and_runs_its_tools(path):
     assert (again, again.usage.cost, looked) == (first, 0, ["Oslo", "Oslo"])
 
 
+@pytest.mark.parametrize("vendor", VENDORS)
+def test_a_run_that_is_stored_at_a_pause_finds_the_turns_of_one_that_never_paused(
+    server, path, vendor
+):
+    def look(city: str, days: float) -> str:
+        return f"{city}: {days}"
+
+    def pause(asked):
+        raise reasonix.ApprovalPending
+
+    calls = call("look", {"days": 1.0, "city": "Tromsø"}), call("look", '{"city": ')
+    server.play([think("Hm."), "Let me look.", *calls], "Cold.")
+    first = reasonix.Agent(Cached(server.connect(vendor), path), tools=[look]).run("?")
+    offline = reasonix.Agent(Cached(server.connect(vendor), path, offline=True), tools=[look])
+    stored = reasonix.dumps(Seen(offline.stream("?", approve=pause)).error.messages)
+    assert offline.run(reasonix.loads(stored)).messages == first.messages
+    assert len(server.requests) == 2
+
+
 def test_offline_a_miss_is_an_error_and_no_file_is_made(path):
     model = Cached(ScriptedProvider("never"), path, offline=True)
     for ask in (lambda: model.complete("hi"), lambda: model.embed("hi"), model.models):
@@ -86,12 +107,8 @@ def test_stopping_closes_the_socket_and_keeps_nothing(server, path, how):
 
 def test_a_file_that_cannot_be_used_is_refused_at_once(path):
     path.write_text("my notes, and no database at all" * 9)
-    for where, offline in (
-        (path, False),
-        (path, True),
-        (path.parent / "no" / "c", False),
-        (3, False),
-    ):
+    wrong = [path, path.parent / "no" / "c", 3, "", ":memory:", "a\0b"]
+    for where, offline in [(path, True), *((where, False) for where in wrong)]:
         with pytest.raises(reasonix.ConfigError, match="cache"):
             Cached(ScriptedProvider(), where, offline=offline)
     with pytest.raises(reasonix.ConfigError, match="takes a provider"):
@@ -123,6 +140,40 @@ def test_it_pickles_and_stands_for_its_provider(server, path):
     with pickle.loads(pickle.dumps(Cached(inner, path))) as model:
         assert (model.name, model.price, model.context_window) == (inner.name, inner.price, 9)
         assert (model.complete("hi").text, model.models()) == ("hi", ["scripted"])
+
+
+def test_deleting_the_file_starts_over(path):
+    model = Cached(ScriptedProvider("one", "two"), path)
+    model.complete("hi")
+    path.unlink()
+    assert [model.complete("hi").text for _ in range(2)] == ["two", "two"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_while_a_thread_has_the_file_locked_can_use_it(path, monkeypatch):
+    model = Cached(ScriptedProvider("one", "two"), path)
+    model.complete("hi")
+    locked, forking, check = threading.Event(), threading.Event(), database._check_or_create
+
+    def check_until_the_fork(*args):
+        if not locked.is_set():
+            locked.set()
+            forking.wait(PATIENCE)
+        check(*args)
+
+    monkeypatch.setattr(database, "_check_or_create", check_until_the_fork)
+    thread = threading.Thread(target=model.complete, args=["hi"])
+    thread.start()
+    assert locked.wait(PATIENCE)
+    forking.set()
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(model.complete("hi").text != "one")
+        finally:
+            os._exit(2)
+    thread.join()
+    assert os.waitpid(pid, 0)[1] == 0
 
 
 def test_a_cache_of_version_1_opens(path):

@@ -274,9 +274,11 @@ def test_only_its_owner_can_read_the_file(make, tmp_path):
     assert {path.stat().st_mode & 0o777 for path in tmp_path.iterdir()} == {0o600}
 
 
-def test_a_relative_path_outlasts_a_change_of_directory(make, tmp_path, monkeypatch):
+@pytest.mark.parametrize("path", ["here.db", "~/here.db"])
+def test_a_relative_path_outlasts_a_change_of_directory(make, tmp_path, monkeypatch, path):
     monkeypatch.chdir(tmp_path)
-    runs = make("here.db")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    runs = make(path)
     os.mkdir("elsewhere")
     monkeypatch.chdir("elsewhere")
     assert not make(tmp_path / "here.db").done(runs.new_id())

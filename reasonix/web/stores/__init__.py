@@ -16,7 +16,7 @@ def locate(where: str | os.PathLike[str]) -> str:
     name = os.fspath(where) if isinstance(where, (str, os.PathLike)) else None
     if not isinstance(name, str) or name in ("", ":memory:") or "\0" in name:
         raise ConfigError("a store is the path of an SQLite file, or a redis:// URL")
-    return name if is_url(name) else os.path.abspath(name)
+    return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
 
 
 def open_store(where: str) -> Store:

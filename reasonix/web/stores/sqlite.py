@@ -7,6 +7,7 @@ process what has happened since it last asked.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import secrets
 import sqlite3
@@ -16,9 +17,9 @@ from typing import Any
 
 from ...errors import ConfigError
 from ...formats import database
+from ...formats.shared_connection import SharedConnection
 from .. import limits
 from ..errors import StoreError
-from .connection import Connection
 from .store import Batch, State
 
 FORMAT = database.Format(
@@ -55,8 +56,8 @@ class SQLiteStore:
         self._path = path
         self._process = secrets.token_hex(8)
         # Two, so that a writer that waits for the file holds up no follower and no stop.
-        self._reader = Connection(path, FORMAT)
-        self._writer = Connection(path, FORMAT)
+        self._reader = SharedConnection(functools.partial(_connect, path))
+        self._writer = SharedConnection(functools.partial(_connect, path))
         self._seen = 0
         self._quiet_from = 0.0
 
@@ -188,6 +189,13 @@ class SQLiteStore:
 
     def _failure(self, error: Exception) -> StoreError:
         return StoreError(f"the store {self._path} failed: {error}")
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    db = database.open(path, FORMAT)
+    db.execute("PRAGMA foreign_keys = ON")
+    db.execute("PRAGMA secure_delete = ON")
+    return db
 
 
 def _groups(runs: Collection[str]) -> Iterator[tuple[str, list[str]]]:
