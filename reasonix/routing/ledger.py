@@ -71,7 +71,9 @@ class Ledger:
 
     def check_prices(self, providers: Iterable[Provider]) -> None:
         """Raise if there is a cap, and it could not be held against one of `providers`."""
-        for provider in providers if self.capped else ():
+        if not self.capped:
+            return
+        for provider in providers:
             provider._learn(self._cancel)
             if provider.price is None:
                 raise ConfigError(

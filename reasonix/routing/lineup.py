@@ -72,6 +72,10 @@ class _AttemptLedger(Ledger):
         self._closing = threading.Lock()  # Guards _closed.
         self._closed = False
 
+    @property
+    def charged(self) -> Usage | None:
+        return self.usage if self.usage_by_model else None
+
     def charge(self, name: str, usage: Usage) -> None:
         with self._closing:
             if not self._closed:
@@ -81,7 +85,7 @@ class _AttemptLedger(Ledger):
         """Take no more charges. If none has come, `guess` stands for it."""
         with self._closing:
             self._closed = True
-        if guess is not None and not self.usage_by_model:
+        if guess is not None and self.charged is None:
             super().charge(name, guess)
 
 
@@ -166,21 +170,24 @@ class Lineup:
 
     def error(self) -> ReasonixError:
         """Return the error of a request that nobody answered."""
-        able = [each for each in self._attempts if not isinstance(each.error, ConfigError)]
-        told = self._fatal or self._retrier or (able[-1] if able else self._attempts[0])
-        error = told.error
+        attempt = self._fatal or self._retrier or self._last_able() or self._attempts[0]
+        error = attempt.error
         assert error is not None
         usage = error.usage
         if self.cancel.is_set() and not isinstance(error, CancelledError):
-            error = cancelled(told.member.provider.name)
-        error.usage = self.total(told, usage)
+            error = cancelled(attempt.member.provider.name)
+        error.usage = self.total(attempt, usage)
         return error
 
     def total(self, attempt: Attempt, usage: Usage | None) -> Usage | None:
         """Return the `usage` of `attempt`, plus whatever the others have cost."""
-        others = [each.ledger for each in self._attempts if each is not attempt]
-        costs = [ledger.usage for ledger in others if ledger.usage_by_model]
+        others = [each.ledger.charged for each in self._attempts if each is not attempt]
+        costs = [cost for cost in others if cost is not None]
         return sum(costs, usage or attempt.ledger.usage) if costs else usage
+
+    def _last_able(self) -> Attempt | None:
+        able = [each for each in self._attempts if not isinstance(each.error, ConfigError)]
+        return able[-1] if able else None
 
     def _is_inability(self, error: ReasonixError) -> bool:
         """What one member cannot do, another may. But a prefill is not worth a lesser member."""

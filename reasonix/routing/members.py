@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..messages import Message
 from ..prices import Price
@@ -19,15 +19,16 @@ class Member:
         self.provider = provider
         self.health = Health(cooldown, cooldown)
         #: Whose signatures it takes. Behind a broker or a wrapper, only its answers tell.
-        self.vendors = _vendors_of(provider)
+        self.vendors = set(map(_vendor_of, _servers_of(provider)))
         self.last_picked = 0
 
     @property
     def price(self) -> Price | None:
         """As far as it is known without asking: a broker that is slow to answer is slow to tell."""
-        known = hasattr(self.provider, "known_price")
-        price: Price | None = getattr(self.provider, "known_price" if known else "price")
-        return price
+        for server in _servers_of(self.provider):
+            if hasattr(server, "known_price") and server.known_price is None:
+                return None
+        return self.provider.price
 
     def learn_from(self, answer: Message) -> None:
         if vendor := _signer(answer):
@@ -52,7 +53,9 @@ class Members:
                 if visit := member.health.visit():
                     member.last_picked = next(self._picks)
                     return member, visit, False
-            return (ranked[0], Visit(ranked[0].health), True) if ranked and anyway else None
+            if ranked and anyway:
+                return ranked[0], Visit(ranked[0].health), True
+            return None
 
     def ranked(self, candidates: Sequence[Member], request: Request | None) -> list[Member]:
         history = reversed(request.messages) if request else ()
@@ -72,10 +75,16 @@ def _signer(message: Message) -> str | None:
     return vendor if isinstance(vendor, str) else None
 
 
-def _vendors_of(provider: Provider) -> set[str]:
+def _servers_of(provider: Provider) -> Iterator[Provider]:
+    """Yield `provider` or, if it is a pool or a cache, all that it hands requests to."""
+    if provider._routes and hasattr(provider, "members"):
+        for member in provider.members:
+            yield from _servers_of(member)
+    else:
+        yield provider
+
+
+def _vendor_of(provider: Provider) -> str:
     if isinstance(provider, HTTPProvider):
-        return {provider.target.vendor}
-    inner = getattr(provider, "members", None) if provider._routes else None
-    if inner is None:
-        return {provider.name.partition("/")[0]}
-    return {vendor for member in inner for vendor in _vendors_of(member)}
+        return provider.target.vendor
+    return provider.name.partition("/")[0]

@@ -159,8 +159,10 @@ class Pool(Provider):
 
 def rests(provider: Provider) -> list[tuple[str, bool]]:
     """Return the name of each member of a pool and the pools in it, and whether it is at rest."""
+    if not isinstance(provider, Pool):
+        return []
     found = []
-    for member in provider._members().all if isinstance(provider, Pool) else ():
+    for member in provider._members().all:
         inner = rests(member.provider) or [(member.provider.name, False)]
         found += [(name, resting or member.health.resting) for name, resting in inner]
     return found
@@ -186,7 +188,8 @@ def _passed_on(lineup: Lineup, attempt: Attempt, begun: Begun) -> Generator[Any,
             visit.cut(error)
         elif is_members_fault(error):
             visit.failed(error)
-        error.usage = lineup.total(attempt, error.usage)
+        # A member that is a pool or a cache adds no cost to a cancel that is thrown into it.
+        error.usage = lineup.total(attempt, error.usage or attempt.ledger.charged)
         raise
     finally:
         visit.end()

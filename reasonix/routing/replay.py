@@ -135,7 +135,8 @@ class _Turn:
             chunks = provider.stream(request, cancel=choice.cancel)
             with contextlib.closing(chunks):
                 while not isinstance(chunk := next(chunks), Done):
-                    if (new := chunk if prefix is None else prefix.add(chunk)) is not None:
+                    new = chunk if prefix is None else prefix.add(chunk)
+                    if new is not None:
                         self._shown += 1
                         yield new
         return chunk.reply if prefix is None else prefix.joined(chunk.reply)

@@ -10,6 +10,7 @@ from reasonix.routing.pool import rests
 from reasonix.testing import hang, pause, raw, refuse
 
 from ..observe import PATIENCE, Seen, eventually, our_threads, set_after
+from ..sockets import until_closed
 from .models import DOLLAR, asked, model, with_ledger
 
 TOKEN = "sk-test-0123456789abcdef"
@@ -171,14 +172,13 @@ def test_a_brokers_client_sees_what_the_loser_cost(serve):
     assert (result.text, result.usage.cost, result.usage.estimated) == ("fast", 20, True)
 
 
-def test_a_loser_is_not_asked_for_its_price():
-    class Slow(reasonix.Provider):
-        known_price = DOLLAR
-        price = property(lambda self: pytest.fail("that would hold up the winner"))
-
-        def open(self, request, cancel):
-            cancel.wait(PATIENCE)
-            raise reasonix.CancelledError()
-
-    pool = Pool([Slow(), model("b", "b", price=DOLLAR)], hedge=0)
-    assert pool.complete("hi").usage.cost == 20
+@pytest.mark.parametrize("price, cost", [(DOLLAR, 20), (None, None)])
+@pytest.mark.parametrize("inside", [None, "pool", "cache"])
+def test_a_silent_broker_is_not_asked_for_its_price(raw_server, tmp_path, inside, price, cost):
+    silent = raw_server(until_closed)
+    loser = silent.connect("broker/m", api_key=TOKEN, price=price)
+    if inside:
+        loser = Pool([loser]) if inside == "pool" else reasonix.Cached(loser, tmp_path / "c")
+    winner = model("b", [pause(silent.accepted), "b"], price=DOLLAR)
+    assert Pool([loser, winner], hedge=0).complete("hi").usage.cost == cost
+    assert len(silent.connections) == 1

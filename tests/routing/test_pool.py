@@ -208,6 +208,15 @@ def test_a_dropped_stream_closes_without_a_collection_and_is_charged(serve, hedg
     assert [member.health.busy for member in pool._members().all] == [0, 0]
 
 
+@pytest.mark.parametrize("inner", ["pool", "cache"])
+def test_a_cancel_says_what_it_cost_inside_a_pool_or_a_cache(serve, tmp_path, inner):
+    served_by, (ledger, cancel) = serve(["half", hang()]).connect(), with_ledger()
+    member = Pool([served_by]) if inner == "pool" else reasonix.Cached(served_by, tmp_path / "c")
+    stream = Pool([member]).stream("hi", cancel=cancel)
+    cancel.set()
+    assert Seen(stream).error.usage == ledger.usage == Usage(5, 1)
+
+
 @pytest.mark.parametrize("read", [0, 1])
 def test_a_cancel_after_the_first_chunk_says_what_it_cost(serve, read):
     server = serve(["half", hang()])
@@ -238,12 +247,12 @@ def test_a_cap_that_a_cut_member_reached_stops_the_next():
     assert asked(*pool.members) == [1, 0]
 
 
-@pytest.mark.parametrize("wrap", [lambda p, tmp: p, lambda p, tmp: Pool([p], name="inner")])
-def test_a_history_with_signatures_prefers_their_vendor(serve, tmp_path, wrap):
+@pytest.mark.parametrize("wrap", [lambda p: p, lambda p: Pool([p], name="inner")])
+def test_a_history_with_signatures_prefers_their_vendor(serve, wrap):
     first, second = serve("first"), serve([think("hm"), call("look")], "second", refuse(503))
     signed = second.connect("anthropic").complete("hi").message
     history = [Message("user", "hi"), signed, Message.tool_result(signed.tool_calls[0], "seen")]
-    pool = Pool([first.connect(), wrap(second.connect("anthropic"), tmp_path)])
+    pool = Pool([first.connect(), wrap(second.connect("anthropic"))])
     assert served(pool) + served(pool, 2, history) == ["first", "second", "first"]
 
 
