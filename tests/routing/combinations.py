@@ -1,48 +1,61 @@
-"""Stories that tests run in their own process too. A question names what the server does."""
+"""Features that meet. Tests also run these scenes in a process of their own.
+
+The first word of a question says what the server does in mid-answer: "hang", "wait" or go on.
+"""
 
 import concurrent.futures
 import contextlib
-import itertools
 import os
+import re
+import tempfile
 import threading
+import uuid
 
 import reasonix
-from reasonix import Agent, Pool, Retry
+from reasonix import Agent, Cached, Pool, Retry
 from reasonix.broker import Broker
-from reasonix.testing import ScriptedServer, cut, hang, pause, refuse
+from reasonix.testing import ScriptedServer, call, cut, hang, pause, refuse, think
 
 from ..observe import PATIENCE, Seen
 from ..sockets import RawServer, pipe, port_of
 from .models import DOLLAR
 
 TOKEN = "sk-test-0123456789abcdef"
+WHOLE = "The sky is blue."
 
 
-class Scene:
-    """The answer is "The sky is blue.", and something goes wrong after "The sky"."""
+class Scene(contextlib.ExitStack):
+    """The answer is `WHOLE`, and something goes wrong on the way to "The sky is"."""
 
-    def __init__(self, stack):
+    def __init__(self):
+        super().__init__()
         self.go = threading.Event()
-        self.server = stack.enter_context(ScriptedServer(self.answer))
+        self.server = self.enter_context(ScriptedServer(self.answer))
+        self._pid = os.getpid()
 
     def rest(self, question):
         waits = {"hang": [hang()], "wait": [pause(self.go)]}.get(question.split()[0], [])
         return [" is", *waits, " blue."]
 
+    def stream(self, question, cancel=None):
+        return self.agent.stream(question, cancel=cancel, max_cost=1000)
+
     def begun(self, question, cancel=None):
         """Return a stream that has recovered, and is in mid-answer."""
         stream, text = self.stream(question, cancel), ""
         while text != "The sky is":
-            text += next(stream).text
+            chunk = next(stream)
+            text += chunk.text if isinstance(chunk, reasonix.Text) else ""
         return stream
 
-    def ends_whole(self, question="now"):
-        self.check_whole(Seen(self.stream(question, None)), "The sky is blue.")
+    def check_requests(self, question, count):
+        if os.getpid() == self._pid:  # A forked child does not see the list grow.
+            assert len([r for r in self.server.requests if question.encode() in r.body]) == count
 
     def check_whole(self, seen, text):
         assert (seen.error, seen.text, seen.of(reasonix.Restart)) == (None, text, [])
         result = seen.chunks[-1].result
-        assert result.text == "The sky is blue." and result.usage.estimated
+        assert result.text == WHOLE and result.usage.estimated
         assert result.usage.cost == result.usage.input_tokens + result.usage.output_tokens > 15
 
     def is_cancelled(self):
@@ -54,9 +67,13 @@ class Scene:
         assert error.usage.cost > 0 and self.server.disconnected.wait(PATIENCE)
 
 
+def new_question():
+    return f"now {uuid.uuid4().hex[:8]}"
+
+
 class PrefillWithCap(Scene):
-    def __init__(self, stack):
-        super().__init__(stack)
+    def __init__(self):
+        super().__init__()
         model = self.server.connect("llamacpp", price=DOLLAR)
         self.agent = Agent(model, prefill=True, replay=Retry(delay=0))
 
@@ -64,73 +81,103 @@ class PrefillWithCap(Scene):
         question, *start = request.json["messages"]
         return self.rest(question["content"]) if start else ["The sky", cut()]
 
-    def stream(self, question, cancel):
-        return self.agent.stream(question, cancel=cancel, max_cost=100)
-
-    def ends_whole(self, question="now"):
-        super().ends_whole(question)
+    def ends_whole(self):
+        question = new_question()
+        self.check_whole(Seen(self.stream(question)), WHOLE)
         capped = Seen(self.agent.stream(question, max_cost=6))
-        assert isinstance(capped.error, reasonix.CostLimitError) and capped.text == "The sky"
+        assert isinstance(capped.error, reasonix.CostLimitError) and capped.kinds == ["Text"]
+        self.check_requests(question, 2 + 1)
 
 
 class PoolInBrokerWithReconnect(Scene):
     """One member is down and one is silent. Each stream's link drops at its second word."""
 
-    def __init__(self, stack):
-        super().__init__(stack)
-        down, silent = (stack.enter_context(ScriptedServer(r)) for r in (refuse(503), hang()))
+    def __init__(self):
+        super().__init__()
+        down, silent = (self.enter_context(ScriptedServer(r)) for r in (refuse(503), hang()))
         members = [server.connect(price=DOLLAR) for server in (down, silent, self.server)]
         models = {"fast": Pool(members, hedge=0.01)}
-        self._port = port_of(stack.enter_context(Broker(models, token=TOKEN)).url)
-        self.drops = []
-        link = stack.enter_context(contextlib.closing(RawServer(self._relay)))
+        self._port = port_of(self.enter_context(Broker(models, token=TOKEN)).url)
+        self._dropped = set()
+        link = self.enter_context(contextlib.closing(RawServer(self._relay)))
         remote = link.connect("broker/fast", api_key=TOKEN, reconnect=PATIENCE)
-        self.agent = Agent(stack.enter_context(remote), replay=Retry(attempts=1))
-        self._numbers = itertools.count()
+        self.agent = Agent(self.enter_context(remote), replay=Retry(attempts=1))
 
     def _relay(self, sock):
-        first = sock.recv(65536)
-
         def drops(data):
-            if first.startswith(b"POST") and b" sky" in data:
-                self.drops.append(data)
-                return True
-            return False
+            found = re.search(rb"<(.*?)>", data)
+            if found is None or found[1] in self._dropped:
+                return False
+            self._dropped.add(found[1])
+            return True
 
-        pipe(sock, self._port, first, drops)
+        pipe(sock, self._port, cut=drops)
 
     def answer(self, request):
-        return ["The", " sky", *self.rest(request.json["messages"][0]["content"])]
+        question = request.json["messages"][0]["content"]
+        return ["The", think(f"<{question}>"), " sky", *self.rest(question)]
 
-    def stream(self, question, cancel):
-        return self.agent.stream(question, cancel=cancel)
-
-    def ends_whole(self, question="now"):
-        question = f"{question} {next(self._numbers)}"
-        super().ends_whole(question)
-        if os.getpid() == PID:  # A forked child sees neither list grow.
-            asked = [r for r in self.server.requests if f'"{question}"'.encode() in r.body]
-            assert len(asked) == 1 and self.drops
+    def ends_whole(self):
+        question = new_question()
+        self.check_whole(Seen(self.stream(question)), WHOLE)
+        self.check_requests(question, 1)
+        assert question.encode() in self._dropped or os.getpid() != self._pid
 
 
-def story(scene):
-    @contextlib.contextmanager
-    def staged():
-        with contextlib.ExitStack() as stack:
-            yield scene(stack)
+class CachedWithTools(Scene):
+    """The model calls a tool before it answers. Its first call is cut halfway."""
 
-    return staged
+    def __init__(self):
+        super().__init__()
+        self._cut, self._looked = set(), []
+        path = os.path.join(self.enter_context(tempfile.TemporaryDirectory()), "cache")
+        model, options = self.server.connect(price=DOLLAR), {"tools": [self.look]}
+        self.agent = Agent(Cached(model, path), replay=Retry(delay=0), **options)
+        self.offline = Agent(Cached(model, path, offline=True), **options)
+
+    def look(self, question: str) -> str:
+        self._looked.append(question)
+        return "blue"
+
+    def answer(self, request):
+        first, *later = request.json["messages"]
+        question = first["content"]
+        if later:
+            return ["The sky", *self.rest(question)]
+        if question in self._cut:
+            return call("look", {"question": question})
+        self._cut.add(question)
+        return [call("look", '{"question": "'), cut()]
+
+    def check_whole(self, seen, text):
+        assert (seen.error, seen.text, seen.chunks[-1].result.text) == (None, text, WHOLE)
+
+    def ends_whole(self):
+        question = new_question()
+        first = Seen(self.stream(question))
+        self.check_whole(first, WHOLE)
+        assert len(first.of(reasonix.Restart)) == 1
+        for agent in self.agent, self.offline:
+            again = agent.run(question)
+            assert (again.messages, again.usage.cost) == (first.chunks[-1].result.messages, 0)
+        assert self._looked.count(question) == 3
+        self.check_requests(question, 3)
+
+    def is_cancelled(self):
+        super().is_cancelled()
+        kept = Seen(self.offline.stream("hang"))
+        assert kept.calls and not kept.text and isinstance(kept.error, reasonix.ConfigError)
 
 
-PID = os.getpid()
-STORIES = {
-    "prefill with a cap": story(PrefillWithCap),
-    "a pool in a broker with reconnect": story(PoolInBrokerWithReconnect),
+SCENES = {
+    "prefill with a cap": PrefillWithCap,
+    "a pool in a broker with reconnect": PoolInBrokerWithReconnect,
+    "a cache with tools": CachedWithTools,
 }
 
 
 def forked(name):
-    with STORIES[name]() as scene:
+    with SCENES[name]() as scene:
         stream = scene.begun("wait")
         if (pid := os.fork()) == 0:
             try:
@@ -146,7 +193,8 @@ def forked(name):
 
 
 def at_once(name):
-    with STORIES[name]() as scene, concurrent.futures.ThreadPoolExecutor(10) as threads:
-        list(threads.map(scene.ends_whole, ["now"] * 10))
+    with SCENES[name]() as scene, concurrent.futures.ThreadPoolExecutor(10) as threads:
+        for ending in [threads.submit(scene.ends_whole) for _ in range(10)]:
+            ending.result()
         scene.is_cancelled()
         print("done")
