@@ -46,21 +46,22 @@ def event_frame(kind: str, payload: Any) -> bytes:
 class Converse(Speaker):
     """Its events are pairs of a type and a payload."""
 
+    content_type = "application/vnd.amazon.eventstream"
+
     def __init__(self) -> None:
         super().__init__()
         self._opening: Events = [("messageStart", {"role": "assistant"})]
         self._text_block: int | None = None
 
-    def speak(self, step: Step) -> bytes:
-        if step.kind == "raw":
-            return bytes(step.args[0])
-        self._called = self._called or step.kind == "call"
+    def _events(self, step: Step) -> Events:
         events, self._opening = self._opening, []
         if step.kind not in ("say", "token", "fail") and self._text_block is not None:
             events.append(("contentBlockStop", {"contentBlockIndex": self._text_block}))
             self._text_block = None
-        events += getattr(self, step.kind)(*step.args)
-        return b"".join(event_frame(*event) for event in events)
+        return events + super()._events(step)
+
+    def _frame(self, event: Any) -> bytes:
+        return event_frame(*event)
 
     def say(self, text: str) -> Events:
         if self._text_block is None:

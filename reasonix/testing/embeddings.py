@@ -45,6 +45,8 @@ def answer(texts: list[str], dimensions: int | None) -> Embeddings:
 class Document(Speaker):
     """Speaks the one JSON document that answers `body`, unless the script has raw bytes."""
 
+    content_type = "application/json"
+
     def __init__(self, answer: Callable[[Json], Json], body: bytes) -> None:
         super().__init__()
         self._answer = answer

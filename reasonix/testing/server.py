@@ -25,7 +25,7 @@ from ..transport.policy import Retry
 from .bedrock import Converse
 from .embeddings import DOCUMENTS, Document
 from .speakers import MODEL, SPEAKERS, Speaker
-from .steps import Script, Scripted, Step, error_body, finish, refuse
+from .steps import UNSCRIPTED, Script, Scripted, Step, error_body, finish
 
 if TYPE_CHECKING:
     import ssl
@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 _TICK = 0.01
 _SPEAKERS = {**SPEAKERS, ":streamRawPredict": SPEAKERS["/messages"], "/converse-stream": Converse}
-_CONTENT_TYPES = {Document: "application/json", Converse: "application/vnd.amazon.eventstream"}
 
 
 @attrs.frozen
@@ -113,9 +112,7 @@ class ScriptedServer(Script[ReceivedRequest]):
 
 
 def _unscripted(request: ReceivedRequest) -> Step:
-    if _by_path(DOCUMENTS, request.path):
-        return finish()
-    return refuse(400, "no reply is scripted: call play()")
+    return finish() if _by_path(DOCUMENTS, request.path) else UNSCRIPTED
 
 
 def _by_path(table: Mapping[str, T], path: str) -> T | None:
@@ -206,10 +203,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _perform(self, steps: Iterator[Step], speaker: Speaker) -> None:
         self._streaming = False
-        self._type = _CONTENT_TYPES.get(type(speaker), "text/event-stream")
+        self._type = speaker.content_type
         for step in steps:
-            if step.kind in ("pause", "hang"):
-                self._wait(*step.args or [threading.Event()])
+            if step.kind == "pause":
+                self._wait(step.args[0])
+            elif step.kind == "hang":
+                self._wait(threading.Event())
             elif step.kind == "refuse":
                 status, message, headers = step.args
                 self._send_json(status, error_body(status, message), headers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from ..attachments import Image, as_base64, as_url
@@ -19,7 +20,9 @@ _WEB_CITATION = "web_search_result_location"
 
 
 class Speaker:
-    """Speaks one reply. There is a method for each kind of step that has events."""
+    """Speaks one reply. Each kind of step that has events is the name of a method."""
+
+    content_type = "text/event-stream"
 
     def __init__(self) -> None:
         self._called = False
@@ -30,10 +33,10 @@ class Speaker:
         if step.kind == "raw":
             return bytes(step.args[0])
         self._called = self._called or step.kind == "call"
-        events = getattr(self, step.kind)(*step.args)
+        events = self._events(step)
         if step.kind in ("say", "cite", "token"):
             self._said.append(step.args[0])
-        return b"".join(map(_frame, events))
+        return b"".join(map(self._frame, events))
 
     def say(self, text: str) -> Events:
         raise NotImplementedError
@@ -50,19 +53,22 @@ class Speaker:
     def fail(self, status: int, message: str) -> Events:
         return [error_body(status, message)]
 
+    def _events(self, step: Step) -> Events:
+        method: Callable[..., Events] = getattr(self, step.kind)
+        return method(*step.args)
+
+    def _frame(self, event: Any) -> bytes:
+        if isinstance(event, str):
+            return f"data: {event}\n\n".encode()
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event)}\n\n".encode()
+
     def _next_block(self) -> int:
         self._blocks += 1
         return self._blocks - 1
 
     def _reason(self, reason: str) -> str:
         return "tool_calls" if self._called and reason == "stop" else reason
-
-
-def _frame(event: Any) -> bytes:
-    if isinstance(event, str):
-        return f"data: {event}\n\n".encode()
-    name = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name}data: {json.dumps(event)}\n\n".encode()
 
 
 def _logprobs(text: str, logprob: float, top: dict[str, float]) -> list[dict[str, Any]]:

@@ -108,6 +108,24 @@ def error_body(status: int, message: str) -> dict[str, Any]:
     return {"error": {"code": status, "message": message}}
 
 
+def _check_reply(reply: object) -> None:
+    if isinstance(reply, (str, Step)):
+        return
+    if isinstance(reply, (list, tuple)):
+        wrong = [step for step in reply if not isinstance(step, (str, Step))]
+    elif isinstance(reply, Iterable) and not isinstance(reply, (bytes, Mapping)):
+        return  # A look at a generator would use it up.
+    else:
+        wrong = [reply]
+    if wrong:
+        raise ConfigError(
+            f"a scripted reply is made of strings and steps, such as cut(); not {wrong[0]!r:.40}"
+        )
+
+
+UNSCRIPTED = refuse(400, "no reply is scripted: call play()")
+
+
 class Script(Generic[R]):
     """Replies in order, and the requests that they answered."""
 
@@ -118,7 +136,10 @@ class Script(Generic[R]):
 
     def play(self, *replies: Scripted) -> None:
         """Start over with these replies, and forget the requests so far."""
-        self._replies = replies or (refuse(400, "no reply is scripted: call play()"),)
+        for reply in replies:
+            if not callable(reply):
+                _check_reply(reply)
+        self._replies = replies or (UNSCRIPTED,)
         #: The requests so far, oldest first.
         self.requests: list[R] = []
 
@@ -127,8 +148,10 @@ class Script(Generic[R]):
         with self._lock:
             reply = self._replies[min(len(self.requests), len(self._replies) - 1)]
             self.requests.append(request)
-        steps = reply(request) if callable(reply) else reply
-        return self._completed([steps] if isinstance(steps, (str, Step)) else steps)
+        if callable(reply):
+            reply = reply(request)
+            _check_reply(reply)
+        return self._completed([reply] if isinstance(reply, (str, Step)) else reply)
 
     def _completed(self, steps: Iterable[str | Step]) -> Iterator[Step]:
         for given in steps:

@@ -74,6 +74,15 @@ def test_mistakes_in_a_script_are_named(scripted_server):
     assert "no wire" in requests.post(f"{scripted_server.url}/speech").text
 
 
+@pytest.mark.parametrize("reply", [{"city": "Oslo"}, b"bytes", None, ["a", cut], [["a"], ["b"]]])
+def test_what_is_no_reply_is_refused_at_once(scripted_server, scripted_provider, reply):
+    with pytest.raises(reasonix.ConfigError, match="strings and steps"):
+        scripted_server.play(reply)
+    scripted_provider.play(lambda request: reply)
+    with pytest.raises(reasonix.ConfigError, match="strings and steps"):
+        scripted_provider.stream("hi")
+
+
 @pytest.mark.parametrize(
     "rest", [b"Host: a", b"Content-Length: 9\r\n\r\n", b"Content-Length: 9\r\n\r\n{"]
 )
