@@ -43,9 +43,11 @@ class Outbox:
 
     def settle(self, stored: bool) -> None:
         with self._changed:
-            self._stored += stored
             self._writing = False
-            self._closed |= not stored  # A later batch would leave a hole in the answer.
+            if stored:
+                self._stored += 1
+            else:
+                self._closed = True  # A later batch would leave a hole in the answer.
             self._changed.notify()
 
     def close(self) -> None:

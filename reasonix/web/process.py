@@ -68,7 +68,7 @@ class Process:
         with self._lock:
             del self._producers[producer.run]
         if producer.unstored is not None:  # Those of other processes must wait for the lease.
-            for follower in self._of([producer.run])[1]:
+            for follower in self._followers_of([producer.run]):
                 follower.dismiss(str(producer.unstored))
         producer.finished.set()
 
@@ -83,14 +83,14 @@ class Process:
 
     def close(self) -> None:
         """End the runs, then send the followers away."""
-        producers, _ = self._of()
+        producers = self._producers_of()
         for producer in producers:
             why = "the run's process is shutting down"
             producer.interrupt(StreamInterruptedError(why, reason="reset"))
         deadline = time.monotonic() + limits.GRACE
         for producer in producers:
             producer.finished.wait(max(0, deadline - time.monotonic()))
-        for follower in self._of()[1]:
+        for follower in self._followers_of():
             follower.dismiss("the store was closed")
             follower.gone = True
         self._closed = True
@@ -103,13 +103,16 @@ class Process:
         self._writer.start()
         self._poller.start()
 
-    def _of(self, runs: Collection[str] | None = None) -> tuple[list[Producer], list[Follower]]:
-        """Return the producers and the followers of `runs`, or else of all."""
+    def _producers_of(self, runs: Collection[str] | None = None) -> list[Producer]:
+        """With no `runs`, this and the next return all."""
         with self._lock:
             if runs is None:
-                return list(self._producers.values()), list(self._followers)
-            producers = [self._producers[run] for run in runs if run in self._producers]
-            return producers, [each for each in self._followers if each.run in runs]
+                return list(self._producers.values())
+            return [self._producers[run] for run in runs if run in self._producers]
+
+    def _followers_of(self, runs: Collection[str] | None = None) -> list[Follower]:
+        with self._lock:
+            return [each for each in self._followers if runs is None or each.run in runs]
 
     def _write(self) -> bool:
         if not self._closed:
@@ -127,7 +130,7 @@ class Process:
         return True
 
     def _append(self) -> bool:
-        taken = {each: batch for each in self._of()[0] if (batch := each.outbox.take())}
+        taken = {each: batch for each in self._producers_of() if (batch := each.outbox.take())}
         if not taken:
             return False
         refused: Collection[str] = [producer.run for producer in taken]
@@ -144,21 +147,21 @@ class Process:
         return True
 
     def _renew(self) -> None:
-        producers, followers = self._of()
+        producers = self._producers_of()
         try:
             if producers:
                 self.store.renew([each.run for each in producers])
         except StoreError as error:
             _fail(producers, error)
-        self._follow({each.run for each in followers}, limits.FOLLOWER_LEASE)
+        self._follow({each.run for each in self._followers_of()}, limits.FOLLOWER_LEASE)
 
     def _report_leavers(self) -> None:
         with self._lock:
             gone = {each for each in self._followers if each.gone}
             self._followers -= gone
-        left = {each.run for each in gone} - {each.run for each in self._of()[1]}
+        left = {each.run for each in gone} - {each.run for each in self._followers_of()}
         self._follow(left, 0)
-        for newcomer in self._of(left)[1]:  # We have just undone its arrival.
+        for newcomer in self._followers_of(left):  # We have just undone its arrival.
             self._follow([newcomer.run], limits.FOLLOWER_LEASE)
             newcomer.wake()
 
@@ -177,27 +180,26 @@ class Process:
 
     def _poll(self) -> bool:
         try:
-            changed = self.store.changed()
+            changed = set(self.store.changed())
         except StoreError as error:
             self._store_is_down(error, None)
             time.sleep(_AFTER_FAILURE)
         else:
             if changed:
-                producers, followers = self._of(set(changed))
-                for follower in followers:
+                for follower in self._followers_of(changed):
                     follower.wake()
-                self._look([each.run for each in producers])
+                self._look([each.run for each in self._producers_of(changed)])
         if self._glance_timer.is_due():
-            self._look([each.run for each in self._of()[0] if each.impatient])
+            self._look([each.run for each in self._producers_of() if each.impatient])
         if self._look_timer.is_due():
-            producers, followers = self._of()
-            self._look({each.run for each in producers} | {each.run for each in followers})
+            produced = {each.run for each in self._producers_of()}
+            self._look(produced | {each.run for each in self._followers_of()})
         return bool(self._producers or self._followers)
 
     def _look(self, runs: Collection[str]) -> None:
         if not runs:
             return
-        producers, followers = self._of(set(runs))
+        producers, followers = self._producers_of(runs), self._followers_of(set(runs))
         try:
             states = self.store.states(runs)
         except StoreError as error:
@@ -210,9 +212,8 @@ class Process:
 
     def _store_is_down(self, error: StoreError, runs: Collection[str] | None) -> None:
         """A run that can no longer be stopped must not go on. Followers ask for themselves."""
-        producers, followers = self._of(runs)
-        _fail(producers, error)
-        for follower in followers:
+        _fail(self._producers_of(runs), error)
+        for follower in self._followers_of(runs):
             follower.wake()
 
 

@@ -98,7 +98,9 @@ class Producer:
             for last in chunks:
                 if self._failure is None:
                     self._put(last)
-                elif (dropped := dropped + 1) > limits.DROPPED:  # It does not heed `cancel`.
+                    continue
+                dropped += 1
+                if dropped > limits.DROPPED:  # It does not heed `cancel`.
                     break
         if isinstance(last, Finished):
             return last.result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import contextvars
+import functools
 import inspect
 import json
 import os
@@ -17,8 +17,9 @@ from typing import Any, Union
 
 from ..checks import check_count, check_number
 from ..chunks import Chunk
-from ..errors import ConfigError
+from ..errors import ConfigError, ConnectError
 from ..transport.cancel import event_or_new
+from ..transport.threads import start_daemon
 from . import protocols
 from .errors import UnknownRunError
 from .follower import Follower
@@ -64,13 +65,10 @@ class Runs:
         process = self._process()
         id = self._create(process, owner, start=True)
         producer = process.add_producer(id)
-        call = (process.produce, producer, work, on_end)
-        thread = threading.Thread(
-            target=contextvars.copy_context().run, args=call, name="reasonix-run", daemon=True
-        )
+        produce = functools.partial(process.produce, producer, work, on_end)
         try:
-            thread.start()
-        except RuntimeError:
+            start_daemon(produce, "reasonix-run", "start a run")
+        except ConnectError:
             process.remove(producer)
             raise
         return id
@@ -108,9 +106,9 @@ class Runs:
         Chunks count from 1, and ``after`` is the last one seen. Setting ``cancel``, or closing the
         generator, ends the following and not the run.
         """
-        follower = self._follower(
-            id, after, owner, None if cancel is None else event_or_new(cancel)
-        )
+        if cancel is not None:
+            cancel = event_or_new(cancel)
+        follower = self._follower(id, after, owner, cancel)
         chunks = (chunk for _, chunk in follower.chunks() if chunk is not None)
         return self._attached(follower, chunks)
 

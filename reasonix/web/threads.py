@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 import time
 from collections.abc import Callable
+
+from ..transport.threads import start_daemon
 
 
 class Loop:
@@ -21,9 +24,9 @@ class Loop:
         with self._lock:
             self._wanted = True
             if self._thread is None or not self._thread.is_alive():
-                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-                thread.start()
-                self._thread = thread
+                # It serves all callers, so it must not keep this one's context variables alive.
+                empty = contextvars.Context()
+                self._thread = empty.run(start_daemon, self._run, self._name, "serve runs")
 
     def join(self, seconds: float) -> None:
         if thread := self._thread:

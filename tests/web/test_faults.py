@@ -80,7 +80,7 @@ def test_a_shortage_of_threads_leaves_nothing_behind(runs, monkeypatch, name):
             raise RuntimeError("can't start new thread")
         start(thread)
 
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+    with monkeypatch.context() as patch, pytest.raises(reasonix.ConnectError, match="new thread"):
         patch.setattr(threading.Thread, "start", start)
         runs.start(lambda cancel: [done()])
     assert Seen(runs.follow(runs.start(lambda cancel: [done("a")]))).reply.text == "a"
@@ -181,13 +181,15 @@ def test_a_damaged_run_is_no_answer(runs, store, damage, kind):
 
 
 WORKER = """
-import sys, reasonix, reasonix.web
+import sys, threading, reasonix, reasonix.web
 from reasonix.testing import ScriptedProvider, hang
 reasonix.web.limits.LEASE, reasonix.web.limits.ROUND = float(sys.argv[2]), 0.05
 reasonix.web.limits.TICK = 0.05
 runs, provider = reasonix.web.Runs(sys.argv[1]), ScriptedProvider(["a", hang()])
 work = lambda cancel: provider.stream("hi", cancel=cancel)
-print(runs.start(work, on_end=lambda error: print(error, flush=True)), flush=True)
+named = threading.Event()
+print(runs.start(work, on_end=lambda error: named.wait() and print(error, flush=True)), flush=True)
+named.set()
 sys.stdin.read(1)
 """
 
