@@ -31,6 +31,7 @@ def read_message(given: object) -> Message:
     content = data.get("content") or field(data, "refusal", str, "")
     given_calls = [_mapping(call, "a tool call") for call in field(data, "tool_calls", list, [])]
     calls = [_call(call) for call in given_calls]
+    speaker = "" if role == "tool" else field(data, "name", str, "")
     return Message(
         "system" if role == "developer" else role,
         [_part(part) for part in content] if isinstance(content, (list, tuple)) else content,
@@ -38,7 +39,7 @@ def read_message(given: object) -> Message:
         tool_calls=[call for call in calls if isinstance(call, ToolCall)],
         invalid_tool_calls=[call for call in calls if isinstance(call, InvalidToolCall)],
         tool_call_id=field(data, "tool_call_id", str, "") or None,
-        name=field(data, "name", str, "") or None if role != "tool" else None,
+        name=speaker or None,
         state=_state(data, given_calls),
     )
 

@@ -144,11 +144,8 @@ def _part(part: Part) -> Attributes:
 
 
 def _captures() -> bool:
-    return os.environ.get(CAPTURE_VARIABLE, "").strip().upper() in (
-        "SPAN_ONLY",
-        "SPAN_AND_EVENT",
-        "TRUE",
-    )
+    mode = os.environ.get(CAPTURE_VARIABLE, "").strip().upper()
+    return mode in ("SPAN_ONLY", "SPAN_AND_EVENT", "TRUE")
 
 
 def _json(value: Iterable[Any]) -> str:

@@ -147,7 +147,8 @@ class _Operation:
         self._ended = True
         found = attributes.at_end(outcome or self._dropped, error)
         if isinstance(error, ApprovalPending):  # A pause is no failure.
-            found["reasonix.paused"] = bool(found.pop("error.type"))
+            del found["error.type"]
+            found["reasonix.paused"] = True
         if "error.type" in found:  # With no description: an error's message may quote the prompt.
             self._span.set_status(trace.StatusCode.ERROR)
         if self._kind == "chat" and self._first_chunk is not None:

@@ -44,11 +44,11 @@ def report(result):
         return f"I could not do that. {result.text}"
     if not result.text.startswith("["):
         return result.text
-    lines = [
-        f"Order {row['id']}: {row['item']}, ${row['dollars']}{', refunded' * row['refunded']}"
-        for row in json.loads(result.text)
-    ]
-    return "\n".join(["Here is what you have ordered.", *lines])
+    lines = ["Here is what you have ordered."]
+    for row in json.loads(result.text):
+        note = ", refunded" if row["refunded"] else ""
+        lines.append(f"Order {row['id']}: {row['item']}, ${row['dollars']}{note}")
+    return "\n".join(lines)
 
 
 def spoken(request, text):
