@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 
 from ..config import urls
 from ..errors import (
@@ -30,6 +30,7 @@ from ..transport.policy import Retry, Timeouts
 from ..transport.retry import cancelled
 from . import rpc
 from .rpc import Json
+from .threads import in_background
 
 #: Seconds for a message that nobody waits on: a cancel, or the end of a session.
 FAREWELL = 2.0
@@ -37,10 +38,6 @@ FAREWELL = 2.0
 MAX_RESUMES = 3
 
 _SESSION = "Mcp-Session-Id"
-
-
-class SessionExpired(APIError):
-    """The server has forgotten our session, so it did not act on the request."""
 
 
 def endpoint_at(url: str, headers: Mapping[str, str]) -> Endpoint:
@@ -75,13 +72,26 @@ class HttpChannel:
             self._in_progress.discard(ours)
 
     def _exchange(self, message: Json, headers: Mapping[str, str], stop: threading.Event) -> Json:
-        stream, body, fruitless = _Stream(message["id"]), rpc.encode(message), 0
+        stream, method = _Stream(message["id"]), message["method"]
         # Only a call can act twice. Its answer may be fetched again, but it is never sent again.
         messages = self._open(
-            stream, "POST", body, headers, stop, message["method"] != "tools/call"
+            stream, "POST", rpc.encode(message), headers, stop, repeatable=method != "tools/call"
         )
-        if message["method"] == "initialize" and stream.session:
+        if method == "initialize" and stream.session:
             self._session = {_SESSION: stream.session}
+        try:
+            return self._response(stream, messages, headers, stop)
+        except APIError as error:  # It refused a resumption or a reply of ours, but may have acted.
+            raise StreamInterruptedError(str(error), reason="eof") from None
+
+    def _response(
+        self,
+        stream: _Stream,
+        messages: Generator[Json, None, None],
+        headers: Mapping[str, str],
+        stop: threading.Event,
+    ) -> Json:
+        fruitless = 0
         while True:
             before = stream.last_id
             with contextlib.suppress(StreamInterruptedError):
@@ -95,17 +105,14 @@ class HttpChannel:
             if stop.wait(stream.retry):
                 raise cancelled(self._endpoint.name)
             resume = {**headers, "Last-Event-ID": stream.last_id}
-            try:
-                messages = self._open(stream, "GET", None, resume, stop)
-            except SessionExpired as error:  # Too late: it may have acted.
-                raise StreamInterruptedError(str(error), reason="eof") from None
+            messages = self._open(stream, "GET", None, resume, stop)
 
     def notify(self, message: Json, headers: Mapping[str, str], stop: threading.Event) -> None:
         self._send("POST", rpc.encode(message), headers, stop)
 
     def abandon(self, notice: Json, headers: Mapping[str, str]) -> None:
         if "Mcp-Method" not in headers:  # On the stateless revision, the closed socket says it.
-            _in_background(lambda: self.notify(notice, headers, _farewell()))
+            in_background(lambda: self.notify(notice, headers, _farewell()))
 
     def listen(self, headers: Mapping[str, str], stop: threading.Event) -> None:
         opened = LinkedEvent(stop, FAREWELL)
@@ -117,14 +124,15 @@ class HttpChannel:
                 opened.set()
             self._follow(messages, headers, self._closed)
 
-        _in_background(hear)
+        in_background(hear)
         opened.wait()
 
     def last_words(self) -> str:
         return ""
 
     def close(self) -> None:
-        first, self.usable = not self._closed.is_set(), False
+        first = not self._closed.is_set()
+        self.usable = False
         self._closed.set()
         for request in self._in_progress.copy():
             request.set()
@@ -159,6 +167,7 @@ class HttpChannel:
         body: bytes | None,
         headers: Mapping[str, str],
         stop: threading.Event,
+        *,
         repeatable: bool = True,
     ) -> Generator[Json, None, None]:
         sent = {"Accept": "application/json, text/event-stream", **self._session, **headers}
@@ -175,7 +184,7 @@ class HttpChannel:
         except APIError as error:
             if error.status == 404 and _SESSION in sent:
                 self.usable = False
-                raise SessionExpired(str(error), status=404) from None
+                raise rpc.SessionExpired(str(error), status=404) from None
             raise
 
 
@@ -188,6 +197,12 @@ class _Stream:
         self.last_id = ""
         self.retry = 1.0
         self.unasked = 0
+
+    def is_answered_by(self, message: Json) -> bool:
+        """An error needs no id: the server may not have read ours."""
+        if "method" in message:
+            return False
+        return message["id"] == self.wanted or (message["id"] is None and "error" in message)
 
 
 class _Body(Reading):
@@ -234,7 +249,7 @@ class _Body(Reading):
             stream.unasked += 1
             if rpc.is_request(message):
                 self._out.append(message)
-            elif "method" not in message and message["id"] in (stream.wanted, None):
+            elif not self.whole and stream.is_answered_by(message):
                 self._response, self.whole, self.ended = [message], True, True
         if stream.unasked > rpc.MAX_UNASKED:
             raise NotAnAnswer(f"it sent over {rpc.MAX_UNASKED} messages and no answer")
@@ -261,12 +276,3 @@ class _Body(Reading):
 
 def _farewell() -> threading.Event:
     return LinkedEvent(threading.Event(), FAREWELL)
-
-
-def _in_background(work: Callable[[], None]) -> None:
-    def quietly() -> None:
-        with contextlib.suppress(ReasonixError):  # Nobody waits for it.
-            work()
-
-    with contextlib.suppress(RuntimeError):
-        threading.Thread(target=quietly, name="reasonix-mcp", daemon=True).start()

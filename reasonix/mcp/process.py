@@ -46,11 +46,9 @@ class Process:
             why = getattr(error, "strerror", error)
             raise ConfigError(f"cannot start the MCP server {command[0]}: {why}") from None
         assert self._popen.stdin and self._popen.stdout and self._popen.stderr
-        self.stdin, self.stdout, self.stderr = (
-            self._popen.stdin,
-            self._popen.stdout,
-            self._popen.stderr,
-        )
+        self.stdin = self._popen.stdin
+        self.stdout = self._popen.stdout
+        self.stderr = self._popen.stderr
         #: Asks whoever writes to `stdin` to close it. Closing it under a writer is not safe.
         self.close_input = self.stdin.close
         _running.add(self)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import base64
+from collections.abc import Callable
 from typing import Any
 
-from ..attachments import File, Image
+from ..attachments import File, Image, attach
 from ..errors import ToolError
 from ..formats import jsontext
 from ..messages import Part
 from .rpc import Json
 
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_PDF = "application/pdf"
 
 
-def read(result: Json) -> str | list[Part]:
+def read(result: Json, redact: Callable[[str], str]) -> str | list[Part]:
     """Return the content, or raise the `ToolError` that the server reports."""
     content = result.get("content")
     parts = [_part(item) for item in content] if isinstance(content, list) else []
@@ -23,7 +25,7 @@ def read(result: Json) -> str | list[Part]:
         texts.append(jsontext.compact(result["structuredContent"]))
         parts.append(texts[-1])
     if result.get("isError"):
-        raise ToolError("\n".join(texts) or "The tool failed, and did not say why.")
+        raise ToolError(redact("\n".join(texts)) or "The tool failed, and did not say why.")
     return "\n".join(texts) if len(texts) == len(parts) else parts
 
 
@@ -44,12 +46,20 @@ def _part(item: Any) -> Part:
     encoded, kind = data.get("data") or data.get("blob"), str(data.get("mimeType")).lower()
     if not isinstance(encoded, str):  # A link, or a kind that a later revision added.
         return jsontext.compact(item)
+    # A vendor's refusal would end the run, and every later one on the same history.
+    if kind not in _IMAGES and kind != _PDF and not kind.startswith("text/"):
+        return f"[An attachment of the type {kind:.80} is left out.]"
+    return _attachment(encoded, kind) or (
+        f"[An attachment of the type {kind:.80} is damaged, and left out.]"
+    )
+
+
+def _attachment(encoded: str, kind: str) -> Image | File | None:
     try:
-        if kind in _IMAGES:
-            return Image(base64.b64decode(encoded), media_type=kind)
-        if kind == "application/pdf" or kind.startswith("text/"):
-            return File(base64.b64decode(encoded), media_type=kind)
+        data = base64.b64decode(encoded)
+        if kind.startswith("text/"):
+            return File(data, media_type=kind)
+        found = attach(data)  # By its bytes, whatever it was called.
     except ValueError:
-        return f"[An attachment of the type {kind:.80} is damaged, and left out.]"
-    # Few vendors take it in a tool's result, and their refusal would end the run.
-    return f"[An attachment of the type {kind:.80} is left out.]"
+        return None
+    return found if found.media_type in (*_IMAGES, _PDF) else None

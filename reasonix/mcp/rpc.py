@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -16,8 +17,11 @@ Json = dict[str, Any]
 MAX_MESSAGE = 32 * 2**20
 #: What a server may send between two answers, besides them.
 MAX_UNASKED = 100_000
+#: The most digits of an integer. Python refuses more, since reading them takes quadratic time.
+MAX_DIGITS = 4000
 
 PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 
 #: Given a request that the server made, it returns our response.
@@ -28,6 +32,10 @@ class Refused(APIError):
     """The server answered with a JSON-RPC error. Its ``code`` is the number, as text."""
 
     data: Any = None
+
+
+class SessionExpired(APIError):
+    """The server has forgotten our session, so it did not act on the request."""
 
 
 class Channel(Protocol):
@@ -63,7 +71,7 @@ def encode(message: Json) -> bytes:
 def decode(text: str) -> list[Json]:
     """Return the messages in `text`: none if it is not JSON-RPC, several if it is a batch."""
     try:
-        value = json.loads(text, parse_constant=lambda name: None)  # Python's servers send NaN.
+        value = json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         return []
     found = value if isinstance(value, list) else [value]
@@ -74,12 +82,19 @@ def is_request(message: Json) -> bool:
     return "method" in message and message.get("id") is not None
 
 
+def error_code(message: Json) -> object:
+    error = message.get("error")
+    return error.get("code") if isinstance(error, dict) else None
+
+
 def result_of(response: Json, name: str, redact: Callable[[str], str]) -> Json:
     error, result = response.get("error"), response.get("result")
     if isinstance(error, dict):
         raise refused(error, name, redact)
     if not isinstance(result, dict):
-        raise ProtocolError(f"{name} sent a response that has no result")
+        raise ProtocolError(
+            f"{name} sent a response with no result, or one over {jsontext.MAX_DEPTH} levels deep"
+        )
     return result
 
 
@@ -92,17 +107,24 @@ def refused(
     return made
 
 
+def _finite(literal: str) -> float | None:
+    """Python's servers send NaN and Infinity, which no vendor takes and `dumps` cannot write."""
+    number = float(literal)
+    return number if math.isfinite(number) else None
+
+
+def _integer(literal: str) -> int | str:
+    return int(literal) if len(literal) <= MAX_DIGITS else literal
+
+
 def _bounded(message: Json) -> Json:
-    """Return an error in place of a message that is too deep, so that nobody waits for it."""
+    """A message that is too deep loses its content but is kept, so that nobody waits for it."""
     if jsontext.is_within(message, jsontext.MAX_DEPTH):
         return message
-    if "method" in message:
-        return {"method": message["method"], "id": message.get("id")}
-    said = f"its answer is nested more than {jsontext.MAX_DEPTH} levels deep"
-    return {"id": message["id"], "error": {"code": PARSE_ERROR, "message": said}}
+    return {name: message[name] for name in ("id", "method") if name in message}
 
 
 def _is_message(value: object) -> bool:
-    if not isinstance(value, dict) or not isinstance(value.get("id"), (str, int, type(None))):
+    if not isinstance(value, dict) or type(value.get("id")) not in (str, int, type(None)):
         return False
     return isinstance(value.get("method"), str) or ("id" in value and "method" not in value)

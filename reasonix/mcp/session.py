@@ -7,7 +7,14 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..errors import APIError, AuthError, CancelledError, ProtocolError, RateLimitError
+from ..errors import (
+    APIError,
+    AuthError,
+    CancelledError,
+    ConnectError,
+    ProtocolError,
+    RateLimitError,
+)
 from ..observe import log
 from ..transport.cancel import LinkedEvent
 from ..transport.retry import cancelled
@@ -33,6 +40,10 @@ _CLIENT = {"name": "reasonix", "version": __version__}
 _META = "io.modelcontextprotocol/"
 
 
+class EndedAtProbe(ConnectError):
+    """Servers on Rust's SDK before version 3 exit at any request but the handshake."""
+
+
 class Session:
     def __init__(
         self,
@@ -44,13 +55,13 @@ class Session:
         self._name = name
         self._redact = redact
         self._elicit = elicit
-        self._can: Json = {"elicitation": {"form": {}}} if elicit else {}
+        self._capabilities: Json = {"elicitation": {"form": {}}} if elicit else {}
         self._ids = itertools.count(1)
         self._version = STATELESS
         self.channel = open_channel(self._respond)
 
-    def begin(self, stop: threading.Event, patience: float) -> None:
-        if self._is_stateless(stop, min(PROBE, patience / 2)):
+    def begin(self, stop: threading.Event, patience: float, *, probe: bool) -> None:
+        if probe and self._is_stateless(stop, min(PROBE, patience / 2)):
             return
         try:
             self._shake_hands(stop)
@@ -69,7 +80,8 @@ class Session:
             if result.get("resultType") != "input_required":
                 return result
             asked = result.get("inputRequests")
-            more = {name: result[name] for name in ["requestState"] if result.get(name) is not None}
+            state = result.get("requestState")
+            more = {} if state is None else {"requestState": state}
             if asked and isinstance(asked, dict):
                 more["inputResponses"] = {key: self._input(each) for key, each in asked.items()}
             elif stop.wait(ROUND_PAUSE):
@@ -88,21 +100,26 @@ class Session:
             if error.code == _WRONG_VERSION and _lists(error.data, "supported", STATELESS):
                 return again and self._is_stateless(stop, seconds, again=False)
             return error.code in _STATELESS_ERRORS
-        except APIError as error:
-            if isinstance(error, (AuthError, RateLimitError)):
+        except (AuthError, RateLimitError):
+            raise
+        except APIError:
+            pass
+        except ConnectError as error:
+            if self.channel.usable:
                 raise
+            raise EndedAtProbe(str(error)) from None
         return False
 
     def _shake_hands(self, stop: threading.Event) -> None:
         self._version = ""
-        hello = {"protocolVersion": WITH_HANDSHAKE[0], "capabilities": self._can}
-        version = self._send("initialize", {**hello, "clientInfo": _CLIENT}, stop, {})
-        if version.get("protocolVersion") not in WITH_HANDSHAKE:
+        hello = {"protocolVersion": WITH_HANDSHAKE[0], "capabilities": self._capabilities}
+        answer = self._send("initialize", {**hello, "clientInfo": _CLIENT}, stop, {})
+        if answer.get("protocolVersion") not in WITH_HANDSHAKE:
             raise ProtocolError(
-                f"{self._name} speaks the revision {version.get('protocolVersion')!r:.40} of MCP. "
+                f"{self._name} speaks the revision {answer.get('protocolVersion')!r:.40} of MCP. "
                 f"We speak {', '.join([STATELESS, *WITH_HANDSHAKE])}."
             )
-        self._version = version["protocolVersion"]
+        self._version = answer["protocolVersion"]
         headers = {"MCP-Protocol-Version": self._version}
         self.channel.notify({"method": "notifications/initialized"}, headers, stop)
         if self._elicit:
@@ -113,8 +130,11 @@ class Session:
     ) -> Json:
         headers = {"MCP-Protocol-Version": self._version} if self._version else {}
         if self._version == STATELESS:
-            about = {"protocolVersion": STATELESS, "clientCapabilities": self._can}
-            meta = {_META + name: value for name, value in {**about, "clientInfo": _CLIENT}.items()}
+            meta = {
+                f"{_META}protocolVersion": STATELESS,
+                f"{_META}clientCapabilities": self._capabilities,
+                f"{_META}clientInfo": _CLIENT,
+            }
             params = {**params, "_meta": meta}
             headers |= {"Mcp-Method": method, **marked}
             if "name" in params:
@@ -153,14 +173,18 @@ class Session:
             given = self._elicit(str(params.get("message", "")), form)
             if given is None:
                 return {"action": "decline"}
-            fields = form.get("properties", {}).items()
-            values = {name: field["default"] for name, field in fields if "default" in field}
-            accepted = {"action": "accept", "content": {**values, **given}}
+            accepted = {"action": "accept", "content": {**_defaults(form), **given}}
             rpc.encode(accepted)  # Values that are not JSON fail here, and not in a channel.
         except Exception:  # noqa: BLE001  (It may run on a thread of ours, which must go on.)
             log.exception("elicit failed, so the question of %s is cancelled", self._name)
             return {"action": "cancel"}
         return accepted
+
+
+def _defaults(form: Json) -> Json:
+    properties = form.get("properties")
+    fields = properties.items() if isinstance(properties, dict) else ()
+    return {name: f["default"] for name, f in fields if isinstance(f, dict) and "default" in f}
 
 
 def _lists(data: Any, field: str, version: str) -> bool:

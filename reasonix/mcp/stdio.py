@@ -19,7 +19,7 @@ from ..transport.framing import NotAnAnswer
 from ..transport.framing.lines import Lines
 from ..transport.retry import cancelled
 from ..transport.watcher import TICK
-from . import rpc
+from . import rpc, threads
 from .process import Process
 from .rpc import Json
 
@@ -54,10 +54,10 @@ class StdioChannel:
         self._process.close_input = functools.partial(self._outbox.put, None)
         try:
             for work in (self._write, self._read_errors, self._read):
-                threading.Thread(target=work, name="reasonix-mcp", daemon=True).start()
-        except RuntimeError as error:
+                threads.start(work, f"start {name}")
+        except ConnectError:
             self.close()
-            raise ConnectError(f"cannot start {name}: {error}") from error
+            raise
 
     @property
     def usable(self) -> bool:
@@ -65,15 +65,16 @@ class StdioChannel:
 
     def request(self, message: Json, headers: Mapping[str, str], stop: threading.Event) -> Json:
         inbox = self._waiting[message["id"]] = queue.SimpleQueue()
-        self._outbox.put(rpc.encode(message) + b"\n")
         gone_at = None
         try:
+            self._put(message)
             while not stop.is_set():
                 failure = self._failure  # Before the look at the inbox, which is filled earlier.
                 with contextlib.suppress(queue.Empty):
                     return inbox.get(timeout=TICK)
                 if failure is not None:
-                    raise failure[0](f"{self._name} {failure[1]}.{self.last_words()}")
+                    kind, what = failure
+                    raise kind(f"{self._name} {what}.{self.last_words()}")
                 if self._process.status is not None:  # A child of its own may hold its output open.
                     gone_at = gone_at or time.monotonic()
                     if time.monotonic() > gone_at + LAST_OUTPUT:
@@ -83,10 +84,10 @@ class StdioChannel:
         raise cancelled(self._name)
 
     def notify(self, message: Json, headers: Mapping[str, str], stop: threading.Event) -> None:
-        self._outbox.put(rpc.encode(message) + b"\n")
+        self._put(message)
 
     def abandon(self, notice: Json, headers: Mapping[str, str]) -> None:
-        self._outbox.put(rpc.encode(notice) + b"\n")
+        self._put(notice)
 
     def listen(self, headers: Mapping[str, str], stop: threading.Event) -> None:
         pass
@@ -101,6 +102,9 @@ class StdioChannel:
     def close(self) -> None:
         self._fail(ConnectError, "was closed")
         self._process.end()
+
+    def _put(self, message: Json) -> None:
+        self._outbox.put(rpc.encode(message) + b"\n")
 
     def _fail(self, kind: type[ReasonixError], what: str) -> None:
         self._failure = self._failure or (kind, what)
@@ -144,7 +148,7 @@ class StdioChannel:
         for message in messages:
             self._unasked += 1
             if rpc.is_request(message):
-                self._answer(message)
+                self._put(self._respond(message))
             elif "method" not in message and (inbox := self._inbox_for(message)):
                 self._unasked = self._rubbish = 0
                 inbox.put(message)
@@ -154,11 +158,12 @@ class StdioChannel:
             raise NotAnAnswer(f"it sent over {rpc.MAX_UNASKED} messages and no answer")
 
     def _inbox_for(self, response: Json) -> queue.SimpleQueue[Json] | None:
-        """A server that cannot read a request has no id to answer. A lone request is that one."""
+        """A server that cannot read a request has no id to answer. A lone request is that one.
+
+        Other responses with no id come from servers that answer notifications.
+        """
         waiting = self._waiting.copy()
-        if response["id"] is None and len(waiting) == 1:
+        unread = rpc.error_code(response) in (rpc.PARSE_ERROR, rpc.INVALID_REQUEST)
+        if response["id"] is None and unread and len(waiting) == 1:
             return waiting.popitem()[1]
         return waiting.get(response["id"])
-
-    def _answer(self, request: Json) -> None:
-        self._outbox.put(rpc.encode(self._respond(request)) + b"\n")

@@ -11,6 +11,8 @@ import reasonix
 import reasonix.mcp
 from reasonix.testing import ScriptedProvider, call
 
+from ..agent.conftest import skip_an_hour  # noqa: F401
+from ..observe import PATIENCE
 from ..sockets import until_closed
 from . import fake
 
@@ -107,6 +109,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *args):
         pass
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """These waits end with their event, unless the machine is very slow."""
+    for name in "http.FAREWELL", "session.PROBE", "stdio.LAST_OUTPUT":
+        monkeypatch.setattr(f"reasonix.mcp.{name}", PATIENCE)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ NAMES = ["add", "echo", "ask", "ping", "env", "pid", "spawn"]
 NAMES += ["hang", "die", "rubbish", "flood", "huge", "broken", "loop"]
 TOOLS = [{"name": name, "description": f"Does {name}.", "inputSchema": ANY} for name in NAMES]
 TOOLS.append({"name": "where.am.i", "inputSchema": MARKED})
-FORM = {"type": "object", "properties": {"sure": {"type": "boolean"}, "n": {"default": 3}}}
+FORM = {"type": "object", "properties": {"sure": True, "n": {"default": 3}}}
 QUESTION = {"method": "elicitation/create", "params": {"message": "Sure?", "requestedSchema": FORM}}
 
 
@@ -107,6 +107,8 @@ def main(era, log):
         with open(log, "a") as file:
             file.write(line)
         message = json.loads(line)
+        if era == "brittle" and message.get("method") == "server/discover":
+            os._exit(1)
         if "method" not in message:
             replies[message["id"]].append(message)
             replies[message["id"]][0].set()

@@ -52,14 +52,14 @@ def test_a_cancel_reaches_the_server_and_the_call_is_never_sent_again(far):
     assert result.messages[2].is_error and len(far.sent("tools/call")) == 1
 
 
-def test_a_server_that_hangs_is_an_error_and_is_started_again(far):
-    server = far.connect()
-    agent = reasonix.Agent(ScriptedProvider(call("hang"), "done"), tools=server.tools())
-    (supervisor,) = server._supervisors.values()
-    supervisor._timeout = 0.2
-    told = agent.run("Go.").messages[2]
-    supervisor._timeout = 60
-    assert told.is_error and "within 0.2 s" in told.text and "may have run" in told.text
+def test_a_server_that_hangs_is_an_error_and_is_started_again(far, skip_an_hour):
+    server = far.connect(timeout=999)
+    with ThreadPoolExecutor() as threads:
+        hanging = threads.submit(use, server, "hang")
+        eventually(lambda: far.sent("tools/call"))
+        skip_an_hour()
+        told = hanging.result()
+    assert told.is_error and "within 999 s" in told.text and "may have run" in told.text
     assert use(server, "add", {"a": 1, "b": 1}).text == "2"
     assert len(far.sent("server/discover")) == 2
 
@@ -109,6 +109,12 @@ def test_silence_means_an_older_server(start, monkeypatch):
     assert use(start("stdio", "silent").connect(), "add", {"a": 1, "b": 2}).text == "3"
 
 
+def test_a_server_that_exits_at_the_probe_is_started_again_with_the_handshake(start):
+    far = start("stdio", "brittle")
+    assert use(far.connect(), "add", {"a": 1, "b": 2}).text == "3"
+    assert [message["method"] for message in far.messages[:2]] == ["server/discover", "initialize"]
+
+
 def test_an_unknown_revision_is_named(start):
     with pytest.raises(reasonix.ProtocolError, match="'1999'"):
         start("http", "alien").connect()
@@ -123,20 +129,67 @@ def test_a_journal_tells_servers_and_their_users_apart(start, tmp_path):
     assert resumed == [False, False, True]
 
 
-def test_parallel_calls_with_a_pause_run_once_each(far):
-    provider = ScriptedProvider([call("add", {"a": n, "b": 0}) for n in range(3)], "done")
-    agent = reasonix.Agent(provider, tools=far.connect().tools(), parallel=3)
+@pytest.fixture
+def stopped(start):
+    """A server that must be started again, and whose start then hangs until `far.go` is set."""
+    far = start("http", "old")
+    far.server, far.go = far.connect(timeout=999), threading.Event()
+    far.agent = reasonix.Agent(ScriptedProvider("done"), tools=far.server.tools())
+    far.override = lambda handler, message: handler.head(404)
+    with pytest.raises(reasonix.APIError):
+        far.server.tools()
+    far.override = lambda handler, message: not far.go.wait(PATIENCE)
+    far.seen.clear()
+    yield far
+    far.go.set()
 
-    def approve(asked):
-        if asked.arguments["a"] == 2:
-            raise reasonix.ApprovalPending
-        return True
 
-    with pytest.raises(reasonix.ApprovalPending) as paused:
-        agent.run("Go.", approve=approve)
-    result = agent.run(paused.value.messages)
-    assert [m.text for m in result.messages if m.role == "tool"] == ["0", "1", "2"]
-    assert len(far.sent("tools/call")) == 3
+ADD = [reasonix.Message("assistant", tool_calls=[reasonix.ToolCall("1", "add", {"a": 1, "b": 2})])]
+
+
+def test_a_call_that_is_cancelled_before_it_is_sent_is_made_when_the_run_goes_on(stopped):
+    cancel = threading.Event()
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(stopped.agent.run, ADD, cancel=cancel)
+        eventually(lambda: stopped.sent("server/discover"))
+        cancel.set()
+        messages = run.exception().messages
+    stopped.go.set()
+    assert stopped.agent.run(messages).messages[1].text == "3"
+
+
+def test_calls_that_wait_for_a_start_are_not_sent_after_close(stopped):
+    with ThreadPoolExecutor() as threads:
+        runs = [threads.submit(stopped.agent.run, ADD) for _ in range(3)]
+        eventually(lambda: stopped.sent("server/discover"))
+        stopped.override = lambda handler, message: False
+        stopped.server.close()
+        assert all(run.result().messages[1].text.startswith("Not run") for run in runs)
+    assert not stopped.sent("tools/call")
+
+
+def test_calls_do_not_wait_for_a_start_one_after_another(stopped):
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(stopped.agent.run, ADD)
+        eventually(lambda: stopped.sent("server/discover"))
+        (supervisor,) = stopped.server._client._supervisors.values()
+        supervisor._timeout = 0.01  # The first has its own already.
+        assert "did not start within" in stopped.agent.run(ADD).messages[1].text
+        supervisor._timeout = 999
+        stopped.go.set()
+        assert first.result().messages[1].text == "3"
+
+
+def test_a_tools_error_does_not_tell_the_model_our_secret(start):
+    server = start("http", "new").connect(headers={"Authorization": "Bearer very-secret"})
+    told = use(server, "echo", {**fake.text("Bad token very-secret."), "isError": True})
+    assert told.text == "Bad token [redacted]."
+
+
+@pytest.mark.parametrize("options", [{"only": 3}, {"prefix": None}])
+def test_wrong_arguments_of_tools_are_named(start, options):
+    with pytest.raises(reasonix.ConfigError, match=next(iter(options))):
+        start("http", "new").connect().tools(**options)
 
 
 @pytest.mark.parametrize(

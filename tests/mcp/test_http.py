@@ -57,7 +57,7 @@ def test_a_call_whose_answer_was_lost_is_an_error_and_is_not_sent_again(start, e
 
 
 @pytest.mark.parametrize(
-    "resumed, told", [(200, "late"), (404, "may have run"), (204, "may have run")]
+    "resumed, told", [(200, "late"), *((status, "may have run") for status in (204, 404, 405))]
 )
 def test_an_older_servers_broken_stream_is_resumed(start, resumed, told):
     far = start("http", "old")
@@ -74,6 +74,18 @@ def test_an_older_servers_broken_stream_is_resumed(start, resumed, told):
 
     far.override = override
     assert told in use(far.connect(), *ADD).text and len(far.sent("tools/call")) == 1
+
+
+def test_a_session_that_is_forgotten_in_mid_call_does_not_have_the_call_sent_again(start):
+    far = start("http", "old")
+
+    def forget_and_ping(handler, message):
+        handler.head(200, "text/event-stream")
+        far.session += "+"
+        return handler.event({"id": "q", "method": "ping"})
+
+    far.override = on("tools/call", forget_and_ping)
+    assert "may have run" in use(far.connect(), *ADD).text and len(far.sent("tools/call")) == 1
 
 
 def test_a_question_outside_any_call_is_heard(start):

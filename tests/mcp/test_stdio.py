@@ -65,7 +65,8 @@ def test_a_failed_server_is_ended_and_the_next_call_starts_another(start, monkey
 
 
 @posix
-def test_a_death_is_seen_though_a_grandchild_holds_the_pipes(start):
+def test_a_death_is_seen_though_a_grandchild_holds_the_pipes(start, monkeypatch):
+    monkeypatch.setattr(stdio, "LAST_OUTPUT", 0.05)
     server = start("stdio", "new").connect(timeout=999)
     grandchild = use(server, "spawn").text
     assert "status 3" in use(server, "die").text
@@ -105,7 +106,11 @@ if os.fork() == 0:
 os.wait()
 pid()
 stop = threading.Event()
-threading.Timer(0.1, stop.set).start()
+def stop_once_heard():
+    while '"hang"' not in open(sys.argv[-1]).read():
+        stop.wait(0.01)
+    stop.set()
+threading.Thread(target=stop_once_heard, daemon=True).start()
 try:
     reasonix.Agent(ScriptedProvider(call("hang")), tools=tools).run("Go.", cancel=stop)
 except reasonix.CancelledError:
@@ -140,9 +145,13 @@ def test_it_is_started_again_where_it_was_first_started(tmp_path, monkeypatch):
     "line, told",
     [
         ('{"id": ID, "result": {"structuredContent": {"a": NaN}}}', '{"a":null}'),
-        ('{"id": ID, "result": {"a": ' + "[" * 99 + "]" * 99 + "}}", "levels deep"),
+        ('{"id": ID, "result": {"a": ' + "[" * 99 + "]" * 99 + "}}", "may have run"),
+        ('{"id": ID, "result": {"structuredContent": [1e999]}}', "[null]"),
+        ('{"id": ID, "result": {"structuredContent": ' + "7" * 5000 + "}}", "7" * 5000),
+        ('{"id": null, "error": {"code": -32601}}\n{"id": ID, "result": {"content": [42]}}', "42"),
         ('{"id": null, "error": {"code": -32700, "message": "unreadable"}}', "unreadable"),
     ],
+    ids=["NaN", "deep", "infinite", "long", "after one to a notification", "no id"],
 )
 def test_an_odd_answer_is_not_waited_out(start, line, told):
     assert told in use(start("stdio", "new").connect(timeout=999), "echo", {"line": line}).text

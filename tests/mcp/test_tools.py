@@ -1,33 +1,22 @@
 """Names, marked arguments and results, with no server."""
 
 import base64
-import contextlib
-import json
 import re
+import types
 
 import hypothesis.strategies as st
 import pytest
 from hypothesis import given
 
 import reasonix
-from reasonix.mcp import headers, results, rpc, tools
+from reasonix.mcp import headers, results, tools
 
 from ..observe import PDF, PNG
 from .fake import text
 
-KEYS = "id method result error content type text data blob resource mimeType name inputSchema"
-KEYS += " properties x-mcp-header structuredContent isError description"
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.sampled_from(["", "a", "string", "image/png"]),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner)
-    ),
-    max_leaves=12,
-)
-
 
 def offered(listed, only=None, prefix=""):
-    return tools.offered(listed, only, prefix, None, "identity", "the server")
+    return tools.offered(listed, only, prefix, types.SimpleNamespace(name="the server"))
 
 
 def names(given, **how):
@@ -46,6 +35,12 @@ def test_a_valid_name_stays_and_only_goes_by_the_servers_names():
     assert names(["a.b", "c", "c"], only=["c"]) == ["c"]
     with pytest.raises(reasonix.ConfigError, match="Did you mean 'status'"):
         names(["status"], only=["statsu"])
+
+
+def test_a_keyword_of_the_wrong_shape_is_dropped():
+    schema = {"type": "object", "properties": [], "required": None}
+    (tool,) = offered([{"name": "f", "inputSchema": schema}])
+    assert tool.spec.parameters == {"type": "object"}
 
 
 def mark(name, kind="string"):
@@ -90,9 +85,15 @@ def test_each_kind_of_content_is_read():
         {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
         {"type": "image", "data": "A", "mimeType": "image/png"},
     ]
-    image, pdf, inside, link, audio, damaged = results.read({"content": content})
+    image, pdf, inside, link, audio, damaged = results.read({"content": content}, str)
     assert (image, pdf, inside) == (reasonix.Image(PNG), reasonix.File(PDF), "inside")
     assert "file:///a" in link and "audio/wav is left out" in audio and "damaged" in damaged
+
+
+@pytest.mark.parametrize("kind", ["image/png", "application/pdf"])
+@pytest.mark.parametrize("data", ["!!!", encoded(b"Error: no screen")])
+def test_an_attachment_that_a_vendor_would_refuse_is_left_out(kind, data):
+    assert "damaged" in results.read({"content": [{"data": data, "mimeType": kind}]}, str)
 
 
 @pytest.mark.parametrize(
@@ -105,17 +106,4 @@ def test_each_kind_of_content_is_read():
     ],
 )
 def test_structured_content_is_told_once(result, told):
-    assert results.read(result) == told
-
-
-@given(JSON)
-def test_no_json_from_a_server_raises_a_foreign_exception(value):
-    for message in rpc.decode(json.dumps(value)):
-        assert "method" in message or "id" in message
-        with contextlib.suppress(reasonix.ReasonixError):
-            rpc.result_of(message, "it", str)
-    offered([value, {"name": "f", "inputSchema": value, "description": value}])
-    with contextlib.suppress(reasonix.ToolError):
-        assert isinstance(
-            results.read({"content": [value], "structuredContent": value}), (str, list)
-        )
+    assert results.read(result, str) == told
