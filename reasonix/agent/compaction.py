@@ -40,9 +40,12 @@ class Compactor:
         self._has_compacted = False
         self._early = True  # Until a summary has failed: it would be paid for in every turn.
         self._counted = 0, 0  # The server's count of tokens, and how many messages that covers.
+        self._calls_by: str | None = replayer.provider.name  # Who made the newest tool turn.
 
     def note_turn(self, request: Request, reply: Reply) -> None:
         self._tried = False
+        if calls_of(reply.message):
+            self._calls_by = reply.provider
         usage = reply.usage
         if usage is not None and not usage.estimated:
             tokens = usage.input_tokens + usage.output_tokens - usage.reasoning_tokens
@@ -72,22 +75,42 @@ class Compactor:
             return None
         self._tried = True
         before = request.messages[: len(request.messages) - len(messages) + start]
-        made = summary.write(attrs.evolve(request, messages=before), self._replayer)
+        made = summary.write(attrs.evolve(request, messages=before), self._replayer, self._window())
         self._counted, self._has_compacted = (0, 0), True
         system = [message for message in messages[:start] if message.role == "system"]
         asked = [messages[question]] if 0 <= question < start else []
         observe.event("compaction", replaced=len(old))
-        return [*system, *_joined(made, asked, messages[start:])]
+        return [*system, *self._joined(made, asked, messages[start:])]
+
+    def _joined(
+        self, made: summary.Summary, asked: list[Message], kept: Sequence[Message]
+    ) -> list[Message]:
+        if not is_signed_summary(made.message):
+            if made.writer != self._calls_by:  # Their model may bind its thinking to the history.
+                kept = _without_thinking(kept)
+            return [Message("user", f"{_LABEL}\n\n{made.message.text}"), *asked, *kept]
+        if not made.is_of_whole:  # Their thinking is bound to turns that the vendor did not sum up.
+            return [made.message, *asked, *_without_thinking(kept)]
+        # Thinking stays valid only right after the summary, so the question comes after that turn.
+        results = [i + 1 for i, message in enumerate(kept) if message.role == "tool"]
+        end = results[-1] if results else 0
+        return [made.message, *kept[:end], *asked, *kept[end:]]
 
     def _limit(self, request: Request) -> float | None:
         if self._compact is not True:
             return self._compact
-        provider = self._replayer.provider
-        provider._learn(self._cancel)
-        window = provider.context_window
+        window = self._window()
         if window is None:
             return None
         return max(window / 2, min(window * SHARE_OF_WINDOW, window - (request.max_tokens or 0)))
+
+    def _window(self) -> int | None:
+        provider = self._replayer.provider
+        try:
+            provider._learn(self._cancel)
+        except _FAILURES:  # A broker is down. The next request meets that too, and can fall back.
+            return None
+        return provider.context_window
 
     def _size(self, request: Request) -> int:
         tokens, covered = self._counted
@@ -111,19 +134,8 @@ def _old(messages: Sequence[Message]) -> list[Message]:
     return [m for i, m in enumerate(messages[:start]) if i != question and m.role != "system"]
 
 
-def _joined(made: summary.Summary, asked: list[Message], kept: Sequence[Message]) -> list[Message]:
-    if not is_signed_summary(made.message):
-        return [Message("user", f"{_LABEL}\n\n{made.message.text}"), *asked, *kept]
-    if not made.is_of_whole:  # Their thinking is bound to turns that the vendor did not sum up.
-        return [made.message, *asked, *map(_without_thinking, kept)]
-    # Thinking stays valid only right after the summary, so the question comes after that turn.
-    results = [i + 1 for i, message in enumerate(kept) if message.role == "tool"]
-    end = results[-1] if results else 0
-    return [made.message, *kept[:end], *asked, *kept[end:]]
-
-
-def _without_thinking(message: Message) -> Message:
-    return attrs.evolve(message, reasoning="", state=None) if calls_of(message) else message
+def _without_thinking(messages: Sequence[Message]) -> list[Message]:
+    return [attrs.evolve(m, reasoning="", state=None) if calls_of(m) else m for m in messages]
 
 
 def _is_callers(message: Message) -> bool:

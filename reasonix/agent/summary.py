@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import attrs
 
-from ..errors import ContextOverflowError, ProtocolError
+from ..errors import ContextOverflowError, ProtocolError, Unfinished
 from ..formats import jsontext
 from ..messages import Message, calls_of, is_paused, parts_of
 from ..providers import estimate
@@ -40,9 +40,11 @@ class Summary(NamedTuple):
     message: Message
     #: False if the model saw only excerpts.
     is_of_whole: bool
+    #: The name of the provider that wrote it.
+    writer: str | None
 
 
-def write(request: Request, replayer: Replayer) -> Summary:
+def write(request: Request, replayer: Replayer, window: int | None) -> Summary:
     """Return a summary of the messages of `request`.
 
     The first try only adds a message to them, so that it hits the prompt cache. Further tries have
@@ -51,7 +53,7 @@ def write(request: Request, replayer: Replayer) -> Summary:
     system = [message for message in request.messages if message.role == "system"]
     entries = [_entry(message) for message in request.messages if message.role != "system"]
     whole = sum(map(len, entries))
-    share = _share_that_fits(request, replayer.provider.context_window)
+    share = _share_that_fits(request, window)
     cut_off = 0
     for halvings in range(MAX_HALVINGS + 1):
         room = int(whole * share) >> halvings
@@ -66,9 +68,9 @@ def write(request: Request, replayer: Replayer) -> Summary:
                 raise
             continue
         if _is_usable(reply):
-            return Summary(reply.message, is_whole)
+            return Summary(reply.message, is_whole, reply.provider)
         if beginning := _beginning_of_endless(reply, words):
-            return Summary(Message("assistant", beginning), is_whole)
+            return Summary(Message("assistant", beginning), is_whole, reply.provider)
         cut_off += 1  # Most likely the window filled up while it wrote.
         if reply.finish_reason != "length" or cut_off == MAX_CUT_OFF:
             break
@@ -105,13 +107,16 @@ def _ask(template: Request, messages: Sequence[Message], words: int, replayer: R
 
 
 def _reply(request: Request, replayer: Replayer) -> Reply:
-    """Return the reply. Its chunks are for nobody: they would pass for a part of the answer."""
+    """Return the reply. Its text goes nowhere else: it would pass for a part of the answer."""
     with contextlib.closing(replayer.turn(request)) as chunks:
         try:
             while True:
                 next(chunks)
         except StopIteration as end:
             reply: Reply = end.value
+        except Unfinished as error:
+            error.partial = None
+            raise
     return reply
 
 

@@ -8,6 +8,7 @@ from reasonix import Agent, Compacted, ContextOverflowError, Message, ToolCall, 
 from reasonix.testing import ScriptedProvider, call, cut, fail, finish, hang, raw, refuse, think
 
 from ..observe import VENDORS, Seen
+from ..sockets import free_port
 
 TOO_LONG = "This model's maximum context length is 5000 tokens."
 OVERFLOW = refuse(400, TOO_LONG)
@@ -182,6 +183,20 @@ def test_a_cancel_closes_the_summarys_socket_and_loses_nothing(server):
     assert error.partial.text == ""
 
 
+def test_half_a_summary_is_not_the_errors_partial_answer():
+    provider = ScriptedProvider(OVERFLOW, ["The gi", cut()])
+    error = Seen(
+        Agent(provider, compact=True, replay=reasonix.Retry(attempts=1)).stream(CHAT)
+    ).error
+    assert isinstance(error, reasonix.StreamInterruptedError) and error.partial.text == ""
+
+
+def test_a_broker_that_cannot_be_asked_for_its_window_is_left_for_the_fallback():
+    where = {"base_url": f"127.0.0.1:{free_port()}", "api_key": "k"}
+    down = reasonix.connect("broker/m", retry=reasonix.Retry(attempts=1), **where)
+    assert Agent(down, fallback=[ScriptedProvider("Ann.")], compact=True).run(CHAT).text == "Ann."
+
+
 def test_a_fallback_with_a_smaller_window_writes_the_summary_and_keeps_the_run():
     first = ScriptedProvider(refuse(503))
     spare = ScriptedProvider(OVERFLOW, "The gist.", "Ann.")
@@ -226,6 +241,16 @@ def test_a_fallback_reads_another_vendors_signed_summary(server):
     server.play(claudes_summary(), refuse(402, "insufficient credits"), "Ann.")
     assert Agent(claude(server), fallback=[server.connect()], compact=500).run(CHAT).text == "Ann."
     assert b"The gist." in server.requests[-1].body and b"signed" not in server.requests[-1].body
+
+
+def test_bound_thinking_does_not_follow_a_summary_that_the_fallback_wrote(server):
+    turn = [think("Hm."), call("page")]
+    server.play(turn, turn, refuse(402, "insufficient credits"), "Back.")
+    spare = ScriptedProvider(OVERFLOW, "The gist.", "done")
+    agent = Agent(claude(server), fallback=[spare], tools=[page], compact=True)
+    history = agent.run("Read it all.").messages
+    assert agent.run([*history, Message("user", "More.")]).text == "Back."
+    assert "tool_use" in blocks(server.requests[-1]) and b"Hm." not in server.requests[-1].body
 
 
 def test_a_long_question_is_not_paid_for_twice_in_every_turn():
