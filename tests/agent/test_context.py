@@ -185,13 +185,15 @@ def test_a_runs_approve_replaces_the_agents():
     assert agent.run("hi", approve=lambda call: True).messages[2].text == "2"
 
 
-@pytest.mark.parametrize("timeout", [None, 0.5])
-def test_a_running_tool_sees_the_cancel_or_timeout_and_its_result_is_kept(timeout):
+@pytest.mark.parametrize("timeout", [None, 999])
+def test_a_running_tool_sees_the_cancel_or_timeout_and_its_result_is_kept(timeout, skip_an_hour):
     cancel = threading.Event()
 
     def wait(context: Context):
         if timeout is None:
             cancel.set()
+        else:
+            skip_an_hour()
         assert context.cancel.wait(PATIENCE)
         raise reasonix.ToolError("stopped halfway")
 

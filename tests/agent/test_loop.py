@@ -160,7 +160,9 @@ assert [message.role for message in result.messages] == "user assistant tool too
 
 
 @pytest.mark.parametrize("end", ["approval", "cancel", "timeout", "steps"])
-def test_a_run_that_ended_goes_on_elsewhere_without_repeating_or_losing_a_call(end, pay, paid):
+def test_a_run_that_ended_goes_on_elsewhere_without_repeating_or_losing_a_call(
+    end, pay, paid, skip_an_hour
+):
     cancel = threading.Event()
 
     def approve(call):
@@ -169,11 +171,11 @@ def test_a_run_that_ended_goes_on_elsewhere_without_repeating_or_losing_a_call(e
         if paid and end == "cancel":
             cancel.set()
         if paid and end == "timeout":
-            cancel.wait(1.01)
+            skip_an_hour()
         return True
 
     agent = Agent(ScriptedProvider(TWO_CALLS), tools=[pay], approve=approve, max_steps=1)
-    error = Seen(agent.stream("hi", cancel=cancel, timeout=1 if end == "timeout" else None)).error
+    error = Seen(agent.stream("hi", cancel=cancel, timeout=999)).error
     kinds = {"approval": "Approval", "cancel": "Cancelled", "timeout": "Deadline", "steps": "Step"}
     assert type(error).__name__.startswith(kinds[end]) and error.usage == reasonix.Usage(10, 5)
     assert end != "approval" or error.call.arguments == {"cents": 2}

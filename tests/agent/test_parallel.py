@@ -92,8 +92,8 @@ def test_a_cancel_while_a_pause_waits_for_tools_wins_and_loses_nothing():
     assert results(caught.value.messages) == ["null"]
 
 
-@pytest.mark.parametrize("timeout", [None, 1])
-def test_a_stop_waits_for_running_calls_and_the_rest_run_later(timeout):
+@pytest.mark.parametrize("timeout", [None, 999])
+def test_a_stop_waits_for_running_calls_and_the_rest_run_later(timeout, skip_an_hour):
     cancel, both, effects = threading.Event(), threading.Barrier(2), []
 
     def work(n: int, context: Context):
@@ -101,6 +101,8 @@ def test_a_stop_waits_for_running_calls_and_the_rest_run_later(timeout):
             both.wait(PATIENCE)
             if timeout is None:
                 cancel.set()
+            else:
+                skip_an_hour()
             assert context.cancel.wait(PATIENCE)
             if n == 0:
                 raise reasonix.CancelledError  # Before its effect.

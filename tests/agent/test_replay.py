@@ -118,10 +118,12 @@ def test_the_fallback_keeps_the_run_and_the_last_error_is_raised():
         Agent(first, fallback=[dead]).run("hi")
 
 
-def test_the_timeout_covers_the_whole_run(server):
+def test_the_timeout_covers_the_whole_run(server, skip_an_hour):
     server.play(cut(), ["so far", hang()])
     with pytest.raises(reasonix.DeadlineError) as caught:
-        Agent(server.connect(), replay=QUICK).run("hi", timeout=1.5)
+        for chunk in Agent(server.connect(), replay=QUICK).stream("hi", timeout=999):
+            if isinstance(chunk, reasonix.Text):
+                skip_an_hour()
     assert caught.value.partial.text == "so far" and len(caught.value.messages) == 1
 
 
