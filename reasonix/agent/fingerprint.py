@@ -60,8 +60,8 @@ class _Hasher:
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "itself"  # What a value that holds itself finds.
             parts = self._parts(value)
-            digest = parts and hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-            self._seen[id(value)] = value, digest or None
+            digest = hashlib.sha256(json.dumps(parts).encode()).hexdigest() if parts else None
+            self._seen[id(value)] = value, digest
         return self._seen[id(value)][1]
 
     def _parts(self, value: Any) -> list[Any] | None:

@@ -22,7 +22,7 @@ MAX_RELEASED_TEXT = 128 * 2**20
 
 
 def identity(plan: Plan, output: Output | None, data: object) -> str:
-    return _text(plan, {}, output and output.name, output and output.schema, data)
+    return _text(plan, output, data, {}, output.schema if output else None)
 
 
 def released_identity(plan: Plan, output: Output | None, data: object) -> str | None:
@@ -32,7 +32,7 @@ def released_identity(plan: Plan, output: Output | None, data: object) -> str | 
     stand-in, which is then replaced by text in which each part was encoded once.
     """
     texts: dict[str, str] = {}
-    parameters, schema = {}, output and output.schema
+    parameters, schema = {}, output.schema if output else None
     try:
         for name, tool in plan.toolbox.tools.items():
             if isinstance(tool, FunctionTool) and (old := tool.released_parameters()):
@@ -43,14 +43,14 @@ def released_identity(plan: Plan, output: Output | None, data: object) -> str | 
         return None
     if not texts:
         return None
-    text = _text(plan, parameters, output and output.name, schema, data)
+    text = _text(plan, output, data, parameters, schema)
     for stand_in, real in texts.items():
         text = text.replace(stand_in, real)
     return text
 
 
 def _text(
-    plan: Plan, parameters: Mapping[str, Any], kind: object, schema: object, data: object
+    plan: Plan, output: Output | None, data: object, parameters: Mapping[str, Any], schema: object
 ) -> str:
     tools = plan.toolbox.tools
     specs = [
@@ -59,7 +59,7 @@ def _text(
     ]
     settings = Request([*plan.system, Message("user")], **{**plan.settings, "tools": specs})
     bound = {name: _counted(tool.identity()) for name, tool in tools.items()}
-    parts = [plan.providers[0].name, settings, bound, kind, schema]
+    parts = [plan.providers[0].name, settings, bound, output.name if output else None, schema]
     given = fingerprint(data)
     return dumps(parts if given is None else [*parts, given])
 

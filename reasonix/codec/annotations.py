@@ -139,8 +139,7 @@ def fields_of(annotation: Any) -> tuple[Field, ...]:
     if attrs.has(cls):
         found = [(f.alias, f.name, f.default is attrs.NOTHING) for f in attrs.fields(cls) if f.init]
     elif dataclasses.is_dataclass(cls):
-        absent, given = dataclasses.MISSING, [f for f in dataclasses.fields(cls) if f.init]
-        found = [(f.name, f.name, f.default is f.default_factory is absent) for f in given]
+        found = [(f.name, f.name, _has_no_default(f)) for f in dataclasses.fields(cls) if f.init]
     else:
         found = [(name, name, name in cls.__required_keys__) for name in cls.__annotations__]
     hints = class_hints(cls, [attribute for _, attribute, _ in found], {})
@@ -154,6 +153,10 @@ def fields_of(annotation: Any) -> tuple[Field, ...]:
         Field(name, _substitute(hints[key], bound), said.get(_qualifier(hints[key]), required))
         for name, key, required in found
     )
+
+
+def _has_no_default(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
 def _description_in(note: Any) -> str:

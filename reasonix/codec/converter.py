@@ -201,7 +201,8 @@ def _first_fit(value: Any, annotation: Any) -> Any:
         try:
             return structure(value, member)
         except Mismatch as mismatch:
-            problems += mismatch.problems if member is not type(None) else ()
+            if member is not type(None):
+                problems += mismatch.problems
     raise Mismatch(*problems[:MAX_PROBLEMS])
 
 

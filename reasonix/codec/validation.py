@@ -118,6 +118,12 @@ def _demand(keyword: str, rule: Any) -> str:
     return f"must satisfy {json.dumps({keyword: rule}):.500}"
 
 
+def _step(key: str | int | None) -> str:
+    if key is None:
+        return ""
+    return f"[{key}]" if isinstance(key, int) else f".{key:.40}"
+
+
 class _Verdict:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
@@ -135,8 +141,7 @@ class _Verdict:
         """Add the verdict on this same value, or on its item `key`."""
         self.evaluated.update(other.evaluated if key is None else [key])
         for path, what in other.problems:
-            step = f"[{key}]" if isinstance(key, int) else f".{key!s:.40}"
-            self.add(what, path if key is None else step + path)
+            self.add(what, _step(key) + path)
 
 
 class _Check:

@@ -27,7 +27,10 @@ class FunctionTool:
 
     def __init__(self, function: object) -> None:
         if not callable(function):
-            raise ConfigError(f"an agent's tools are functions, not {type(function).__name__}")
+            raise ConfigError(
+                f"an agent's tools are functions, not {type(function).__name__}. "
+                "Use agent.as_tool(...) for another agent, and *server.tools() for an MCP server."
+            )
         self.function = function
         layers = _Layers(function)
         name = layers.name
@@ -158,4 +161,4 @@ def _code_of(inner: Any) -> Any:
     inner = inspect.unwrap(inner)
     if inspect.isroutine(inner):
         return inner
-    return inspect.unwrap(getattr(inner, "__init__" if isinstance(inner, type) else "__call__"))
+    return inspect.unwrap(inner.__init__ if inspect.isclass(inner) else inner.__call__)
