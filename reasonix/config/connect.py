@@ -126,6 +126,11 @@ def _split(ref: str, config: file.Config) -> tuple[str, str]:
         )
     if model:
         raise UnknownModelError(f"there is no vendor {vendor!r}. {suggest(vendor, known)}")
+    if vendor in config.aliases:
+        raise UnknownModelError(
+            f"an alias cannot stand for another: in {file.location()}, "
+            f"write vendor/model in place of {ref!r}"
+        )
     names = [*config.aliases, *config.pools]
     aliases = f" Or did you mean an alias? {suggest(ref, names)}" if names else ""
     raise UnknownModelError(

@@ -142,7 +142,7 @@ def _config(data: dict[str, Any], folder: Path) -> Config:
     aliases = {name.lower(): value for name, value in top.get("aliases", {}).items()}
     config = Config(
         default=top.get("default"),
-        aliases={name: ref for name, ref in aliases.items() if isinstance(ref, str)},
+        aliases={name: ref.strip() for name, ref in aliases.items() if isinstance(ref, str)},
         pools={name: _pool(name, ref) for name, ref in aliases.items() if not isinstance(ref, str)},
         endpoints={
             name.lower(): _endpoint(name, table, version, folder)

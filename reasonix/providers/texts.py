@@ -68,7 +68,7 @@ def _texts(given: str | Iterable[str]) -> list[str]:
     texts = [given] if isinstance(given, str) else list(given)
     for index, text in enumerate(texts):
         if not isinstance(text, str):
-            raise ConfigError(f"text {index} is a {type(text).__name__}, not a string")
+            raise ConfigError(f"text {index} is of the type {type(text).__name__}, not a string")
         if not text:
             raise ConfigError(f"text {index} is empty, and vendors refuse that")
     return texts

@@ -237,6 +237,13 @@ def test_a_wrong_field_is_reported_with_the_file(config, text, said):
     assert str(path) in str(caught.value) and "secret" not in str(caught.value)
 
 
+def test_an_alias_for_an_alias_is_told_what_to_write(config):
+    config("aliases = { local = ' ollama/m ', cheap = 'Local' }")
+    assert reasonix.connect("local").name == "ollama/m"
+    with pytest.raises(UnknownModelError, match="write vendor/model in place of 'Local'"):
+        reasonix.connect("cheap")
+
+
 def test_a_named_file_must_exist(config):
     config("").unlink()
     with pytest.raises(ConfigError, match="cannot read"):

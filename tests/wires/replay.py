@@ -81,6 +81,14 @@ def cuts(vendor, body):
             yield ends, seen
 
 
+def places(value):
+    """Yield (container, key) for everything inside a JSON value."""
+    if isinstance(value, (dict, list)):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, key
+            yield from places(value[key])
+
+
 def sse(*events):
     texts = (event if isinstance(event, str) else json.dumps(event) for event in events)
     return "".join(f"data: {text}\n\n" for text in texts).encode()

@@ -18,7 +18,7 @@ from reasonix.wires.body import encode, prepare
 from reasonix.wires.wire import Target
 
 from ..observe import PATIENCE, Seen, set_after
-from .replay import cuts, decode, replay
+from .replay import cuts, decode, places, replay
 
 STEPS = [
     think("Zwei Städte 🦦"),
@@ -190,13 +190,6 @@ def test_an_answer_that_was_not_streamed_reads_the_same(server):
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
 anything = scalars | st.lists(scalars, max_size=2) | st.dictionaries(st.text(max_size=2), scalars)
-
-
-def places(value):
-    if isinstance(value, (dict, list)):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
 
 
 def check_sound(seen):

@@ -3,6 +3,7 @@
 They were written for this project, and their expectations are model-labelled.
 """
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -18,7 +19,7 @@ from reasonix.testing.speakers import SPEAKERS
 from reasonix.testing.steps import cite, image, token
 
 from ..observe import PNG
-from .replay import cuts, replay, sse
+from .replay import cuts, places, replay, sse
 
 CASES = {
     path.stem: json.loads(path.read_text("utf-8"))
@@ -106,25 +107,22 @@ anything = st.recursive(
 )
 
 
-def places(value):
-    """Yield (container, key) for everything inside a JSON value."""
-    if isinstance(value, (dict, list)):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
-            yield value, key
-            yield from places(value[key])
-
-
 def events_of(body):
     texts = [line[5:] for line in body.splitlines() if line.startswith("data:")]
     return [json.loads(text) for text in texts if text.endswith("}")]
 
 
+@functools.cache
+def some_body(vendor):
+    bodies = [c["body"] for c in CASES.values() if vendor_of(c) == vendor and events_of(c["body"])]
+    ours = st.sampled_from([body_of(vendor).decode(), rich_body_of(vendor).decode()])
+    return ours | st.sampled_from(bodies)
+
+
 @pytest.mark.parametrize("vendor", SPEAKER_OF)
 @given(data=st.data())
 def test_json_of_the_wrong_shape_gives_a_sound_reply_or_our_error(vendor, data):
-    bodies = [c["body"] for c in CASES.values() if vendor_of(c) == vendor and events_of(c["body"])]
-    ours = st.sampled_from([body_of(vendor).decode(), rich_body_of(vendor).decode()])
-    events = events_of(data.draw(ours | st.sampled_from(bodies)))
+    events = events_of(data.draw(some_body(vendor)))
     for _ in range(data.draw(st.integers(1, 3))):
         spots = list(places(events))
         container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
