@@ -14,7 +14,10 @@ _TYPES = {
     **dict.fromkeys(("float", "number"), "number"),
     **dict.fromkeys(("bool", "boolean"), "boolean"),
 }
-_NAME = re.compile(r"\w[\w -]*").fullmatch
+#: Chinese and Japanese keyboards type these.
+_FULL_WIDTH = str.maketrans("，；：｜？", ",;:|?")
+_QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""").fullmatch
+_NEXT_FIELD = re.compile(r"[\[\]]|: |\s[^\W\d]\w*:").search
 _LIST = re.compile(r"(?:list)?\[([^\[\]]*)\]", re.IGNORECASE).fullmatch
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,14}").fullmatch
 _EXAMPLE = 'Write fields as in "mood: happy|unhappy, stars: int, tags: [str], reason".'
@@ -32,11 +35,11 @@ def is_short(text: str) -> bool:
 def parse(text: str) -> dict[str, Any]:
     """Return the schema of an object in which every field is required."""
     properties: dict[str, Any] = {}
-    for field in filter(str.strip, re.split("[,;\n]", text)):
+    for field in filter(str.strip, re.split("[,;\n]", text.translate(_FULL_WIDTH))):
         name, colon, kind = (part.strip() for part in field.partition(":"))
         nullable = name.endswith("?") or kind.endswith("?")
         name, kind = name.removesuffix("?").strip(), kind.removesuffix("?").strip()
-        if not _NAME(name):
+        if not _is_name(name):
             raise _mistake(f"{name[:60]!r} is not the name of a field")
         if name in properties:
             raise _mistake(f"the field {name} is there twice")
@@ -52,6 +55,13 @@ def parse(text: str) -> dict[str, Any]:
     }
 
 
+def _is_name(name: str) -> bool:
+    """A vowel sign, as in Hindi, is not alphanumeric, but it can be in an identifier."""
+    return name[:1] not in ("", "-") and all(
+        c in " -" or c.isalnum() or f"_{c}".isidentifier() for c in name
+    )
+
+
 def _kind(name: str, kind: str) -> dict[str, Any]:
     if items := _LIST("[str]" if kind.lower() == "list" else kind):
         return {"type": "array", "items": _kind(name, items[1].strip())}
@@ -59,13 +69,16 @@ def _kind(name: str, kind: str) -> dict[str, Any]:
         return {"type": _TYPES[kind.lower()]}
     if "|" not in kind:
         raise _mistake(f"{name} has the type {kind[:60]!r}, which is not str, int, float or bool")
-    return _choices(name, [choice.strip().strip("\"'") for choice in kind.split("|")])
+    return _choices(name, [choice.strip() for choice in _unquoted(kind).split("|")])
 
 
-def _choices(name: str, choices: list[str]) -> dict[str, Any]:
+def _choices(name: str, typed: list[str]) -> dict[str, Any]:
+    if any(choice.endswith("?") for choice in typed):
+        raise _mistake(f"put a choice of {name} that ends in ? in quotes")
+    choices = [_unquoted(choice).strip() for choice in typed]
     if not all(choices):
         raise _mistake(f"{name} has an empty choice")
-    if any(re.search(r"[\[\]]|: ", choice) for choice in choices):
+    if any(map(_NEXT_FIELD, choices)):
         raise _mistake(f"a comma or a bracket is missing after the choices of {name}")
     if {choice.lower() for choice in choices} <= {*_TYPES, "null", "none"} - {"text", "number"}:
         raise _mistake(f"{name} can have one type. For a value that may be null, write int?")
@@ -73,6 +86,11 @@ def _choices(name: str, choices: list[str]) -> dict[str, Any]:
     if all(map(_INTEGER, distinct)):
         return {"type": "integer", "enum": list(map(int, distinct))}
     return {"type": "string", "enum": distinct}
+
+
+def _unquoted(text: str) -> str:
+    quoted = _QUOTED(text)
+    return quoted[2] if quoted else text
 
 
 def _mistake(what: str) -> ConfigError:
