@@ -1,6 +1,7 @@
 import pytest
 
 from reasonix.batch.vendor import jobs
+from reasonix.formats import database
 from reasonix.testing.batches import ScriptedBatchService
 
 
@@ -14,6 +15,19 @@ def prompt_of(request):
 
 def shout(request):
     return prompt_of(request).upper()
+
+
+def open_unsynced(*args, open=database.open, **options):
+    """Waiting for the disk is most of a test's time, and only a power cut could tell."""
+    db = open(*args, **options)
+    assert db.execute("PRAGMA synchronous").fetchone() == (2,), "a journal syncs each commit"
+    db.execute("PRAGMA synchronous = OFF")
+    return db
+
+
+@pytest.fixture(autouse=True)
+def unsynced(monkeypatch):
+    monkeypatch.setattr(database, "open", open_unsynced)
 
 
 @pytest.fixture

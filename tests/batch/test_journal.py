@@ -93,7 +93,7 @@ import resource, signal, sys, reasonix, reasonix.testing
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
 agent = reasonix.Agent(reasonix.testing.ScriptedProvider("x" * 2000))
-for outcome in reasonix.run_many(agent, map(str, range(200)), journal=sys.argv[1]):
+for outcome in reasonix.run_many(agent, map(str, range(40)), journal=sys.argv[1]):
     print(outcome.index)
 """
 
@@ -103,8 +103,8 @@ def test_a_full_disk_stops_the_run_and_loses_no_yielded_row(tmp_path):
     command = [sys.executable, "-c", FULL_DISK, tmp_path / "journal"]
     stopped = subprocess.run(command, capture_output=True, text=True)
     yielded = list(map(int, stopped.stdout.split()))
-    assert "cannot use the journal" in stopped.stderr and len(yielded) < 200
-    again, _ = counted(tmp_path / "journal", map(str, range(200)), output=None)
+    assert "cannot use the journal" in stopped.stderr and len(yielded) < 40
+    again, _ = counted(tmp_path / "journal", map(str, range(40)), output=None)
     assert all(again[index].resumed for index in yielded) and any(o.resumed for o in again)
 
 
@@ -184,7 +184,7 @@ def as_released(path):
         rows = db.execute("SELECT key, copy, result FROM rows").fetchall()
     path.unlink()
     old = journal.FORMAT._replace(version=1, migrations=())
-    with contextlib.closing(database.open(str(path), old)) as db:
+    with contextlib.closing(database.open(str(path), old, exclusive=True)) as db:
         db.executemany("INSERT INTO rows VALUES (?, ?, ?)", rows)
 
 

@@ -49,12 +49,13 @@ def assert_each_row_was_paid_once(service):
     assert sorted(map(prompt_of, service.requests)) == ROWS and service.files == []
 
 
-# One interpreter forks a victim for each line that it reads, which saves importing each time.
+# One interpreter forks a victim for each line that it reads. It first loads all that they need.
 VICTIMS = """
-import os, sys, reasonix, reasonix.batch.vendor.run
+import os, sys, reasonix, reasonix.batch.vendor.run, reasonix.transport.reader
 from reasonix.batch.vendor import jobs
 from reasonix.wires.batches import gemini
 gemini.INLINE_ROWS, jobs.COMMIT_ROWS = 0, 1
+reasonix.dumps([reasonix.Request("row"), reasonix.Reply(reasonix.Message("assistant", "ROW"))])
 for line in sys.stdin:
     vendor, url, journal = line.rstrip().split(" ", 2)
     if not os.fork():

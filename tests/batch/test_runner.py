@@ -14,7 +14,17 @@ from reasonix.batch.plan import Listener, Plan
 from reasonix.routing.pacing import Pacer
 from reasonix.testing import ScriptedProvider, call, hang, pause, refuse
 
-from ..observe import PATIENCE, Seen, eventually, our_threads
+from ..observe import PATIENCE, Seen, eventually, set_after
+
+#: For a process that has to start Python first.
+FOREVER = 10 * PATIENCE
+
+
+@pytest.fixture(autouse=True)
+def no_hurry(monkeypatch):
+    """Neither a row nor a worker that is merely slow may change what a test sees."""
+    monkeypatch.setattr(workers, "PATIENCE", 3600)
+    monkeypatch.setattr(workers, "WORKER_GRACE", PATIENCE)
 
 
 def echo(request):
@@ -33,14 +43,14 @@ def test_outcomes_come_in_input_order():
     assert [(o.index, o.result.text) for o in outcomes] == [(0, "a"), (1, "b"), (2, "c")]
 
 
-def test_an_endless_input_is_read_a_window_at_a_time(monkeypatch):
-    monkeypatch.setattr(workers, "PATIENCE", 3600)
-    counter = itertools.count()
+def test_an_endless_input_is_read_a_window_at_a_time():
+    counter, before = itertools.count(), set(threading.enumerate())
     outcomes = run_many(Agent(ScriptedProvider(echo)), counter, prepare=str, workers=2)
     assert [next(outcomes).result.text for _ in range(3)] == ["0", "1", "2"]
+    started = [t for t in set(threading.enumerate()) - before if t.name == "reasonix-batch"]
     outcomes.close()
     assert next(counter) == 2 + 2 * workers.WINDOW
-    eventually(lambda: not our_threads())
+    assert len(started) == 2 and not any(thread.is_alive() for thread in started)
 
 
 def test_a_rows_error_is_its_own_and_prepare_runs_on_a_worker_with_the_context():
@@ -79,16 +89,17 @@ def test_a_bad_key_or_no_credit_stops_the_run_at_once(status, kind):
 
 def test_cancel_raises_and_closes_the_streams(server):
     server.play(hang())
-    cancel = threading.Event()
-    threading.Thread(target=lambda: server.asked.wait(PATIENCE) and cancel.set()).start()
+    cancel = set_after(server.asked)
     with pytest.raises(reasonix.CancelledError):
         list(run_many(Agent(server.connect()), ["row"] * 99, cancel=cancel))
     assert server.disconnected.wait(PATIENCE)
 
 
 def test_the_timeout_is_each_rows():
-    outcomes = run_many(Agent(ScriptedProvider(hang())), ["a", "b"], workers=1, timeout=0.01)
+    start = time.monotonic()
+    outcomes = run_many(Agent(ScriptedProvider(hang())), ["a", "b"], workers=1, timeout=0.05)
     assert [type(outcome.error) for outcome in outcomes] == [reasonix.DeadlineError] * 2
+    assert time.monotonic() - start >= 2 * 0.05
 
 
 def test_other_rows_go_on_past_a_slow_one_while_memory_allows(monkeypatch):
@@ -133,7 +144,9 @@ def priced(*replies):
 
 def test_max_cost_covers_the_batch_and_rows_in_flight_are_recorded(tmp_path):
     def reply(request):
-        if echo(request) == "3":
+        if echo(request) == "2":
+            eventually(lambda: len(provider.requests) == 4)  # So row 3 starts below the cap.
+        elif echo(request) == "3":
             eventually(lambda: "5" in prepared)  # So row 4 was refused, with this one in flight.
         return "ok"
 
@@ -149,8 +162,8 @@ def test_max_cost_covers_the_batch_and_rows_in_flight_are_recorded(tmp_path):
     prepared, provider = [], priced(reply)
     first = run(3)
     assert isinstance(first.error, reasonix.CostLimitError) and first.error.messages
-    assert first.error.usage.cost == len(provider.requests) in (3, 4)
-    assert [o.index for o in first.chunks if o.result] == list(range(len(first.chunks)))
+    assert first.error.usage.cost == len(provider.requests) == 4
+    assert [o.index for o in first.chunks if o.result] == [0, 1, 2, 3]
     assert run(8).error is None and len(provider.requests) == 8
     assert [o.resumed for o in run(0).chunks] == [True] * 8
 
@@ -189,7 +202,7 @@ next(sys.rows), first_yielded.set(), held.wait()
 
 def test_a_half_read_batch_does_not_delay_the_exit(tmp_path):
     command = [sys.executable, "-c", HALF_READ, tmp_path / "journal"]
-    assert subprocess.run(command, capture_output=True, check=True, timeout=100).stderr == b""
+    assert subprocess.run(command, capture_output=True, check=True, timeout=FOREVER).stderr == b""
 
 
 def test_a_403_for_one_row_is_that_rows_but_a_run_of_them_is_a_bad_key():
@@ -208,7 +221,7 @@ def test_a_mistake_is_refused_by_the_call(options):
 
 
 AT_EXIT = """
-import os, reasonix
+import os, time, reasonix
 from reasonix.testing import ScriptedProvider, hang
 class Late:
     def __del__(self, write=os.write):
@@ -217,12 +230,15 @@ class Late:
                 list(rows)
             except Exception as error:
                 write(1, type(error).__name__.encode() + b" ")
-agent, late = reasonix.Agent(ScriptedProvider("ok", hang())), Late()
+provider, late = ScriptedProvider("ok", hang()), Late()
+agent = reasonix.Agent(provider)
 late.batches = [reasonix.run_many(agent, ["a", "b"], workers=1) for _ in range(2)]
 next(late.batches[0])
+while len(provider.requests) < 2:  # Until the worker is in the row that hangs.
+    time.sleep(0.005)
 """
 
 
 def test_a_batch_that_a_finalizer_reads_or_starts_at_exit_raises_at_once():
-    done = subprocess.run([sys.executable, "-c", AT_EXIT], capture_output=True, timeout=100)
+    done = subprocess.run([sys.executable, "-c", AT_EXIT], capture_output=True, timeout=FOREVER)
     assert done.stdout.split() == [b"ConnectError"] * 2

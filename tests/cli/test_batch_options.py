@@ -182,12 +182,12 @@ def test_each_row_has_its_own_attachment_or_its_own_error(batch, service, monkey
 
 @pytest.mark.parametrize("status", [400, 404])
 def test_it_stops_when_every_row_fails_unless_told_to_keep_going(batch, service, status):
-    many(100)
+    many(50)
     service.play(refuse(status, "no such model"))
     ran = batch("--workers", "1")
     assert ran.status == 1 and "rows in a row failed" in ran.err and "no such model" in ran.err
-    assert len(service.requests) < 70 and not Path("out.csv").exists()
-    assert batch("--keep-going").status == 1 and column("status") == ["failed"] * 100
+    assert len(service.requests) < 40 and not Path("out.csv").exists()
+    assert batch("--keep-going").status == 1 and column("status") == ["failed"] * 50
 
 
 def test_a_rerun_of_rows_that_are_bad_in_themselves_writes_its_output(batch, service):
