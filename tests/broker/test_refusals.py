@@ -17,7 +17,7 @@ import reasonix
 from reasonix.broker.http.error import HTTPError
 from reasonix.broker.http.headers import read_head
 from reasonix.broker.limits import Limits
-from reasonix.testing import hang, pause, raw
+from reasonix.testing import ScriptedProvider, hang, pause, raw
 
 from ..observe import PATIENCE, PNG, Seen, eventually
 from ..sockets import delta, port_of
@@ -245,14 +245,18 @@ def test_too_many_large_bodies_get_a_503(broker, bystander):
     assert status_of(broker, head(1000)) == status_of(broker, CHUNKED + b"3e8\r\n") == 503
 
 
+@pytest.fixture
+def without_vendor(start):
+    return start(ScriptedProvider("hello"))
+
+
 @given(cuts=st.lists(st.integers(1, 70), max_size=5))
-def test_a_body_may_come_in_chunks(server, broker, cuts):
-    server.play("hello")
+def test_a_body_may_come_in_chunks(without_vendor, cuts):
     body, edges = json.dumps(HI).encode(), sorted({0, *cuts, 999})
     pieces = filter(None, (body[a:b] for a, b in zip(edges, edges[1:])))
     chunks = b"".join(b"%X;note\r\n%b\r\n" % (len(piece), piece) for piece in pieces)
     first = CHUNKED.replace(b"close", b"keep-alive") + chunks + b"0\r\nTrailer: 1\r\n\r\n"
-    with dial(broker) as sock:
+    with dial(without_vendor) as sock:
         for _ in range(2):  # Nothing of the first is left over.
             sock.sendall(first)
             answer = http.client.HTTPResponse(sock)
@@ -285,34 +289,24 @@ def test_curls_expect_and_an_http_1_0_proxy_are_served(server, broker):
 
 
 CALL = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
-FULL = {
-    "model": "m",
-    "messages": [
+FULL = reasonix.Request(
+    [
         {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "http://h.test"}}]},
         {"role": "assistant", "tool_calls": [CALL], "reasoning_details": [{}]},
         {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "a"}]},
     ],
-    "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
-    "response_format": {"type": "json_schema", "json_schema": {"schema": {"properties": {}}}},
-    "tool_choice": "f",
-    "stop": ["."],
-    "max_tokens": 9,
-    "temperature": 1,
-    "top_p": 0.5,
-    "reasoning_effort": "low",
-    "stream": True,
-    "stream_options": {"include_usage": True},
-}
+    tools=[{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}],
+    schema={},
+    extra={"seed": 1},
+)
 
 
-@pytest.mark.parametrize("path", [DOOR, "/v1/stream"])
 @given(data=st.data())
-def test_json_of_the_wrong_shape_is_served_or_refused(server, broker, caplog, path, data):
+def test_json_of_the_wrong_shape_is_served_or_refused(server, broker, caplog, data):
+    """On our own route. The doors have theirs in doors/test_fuzz.py."""
     server.play("hello")
-    request = reasonix.Request(FULL["messages"], tools=FULL["tools"], schema={}, extra={"seed": 1})
-    native = reasonix.dumps({"model": "m", "request": request})
-    body = json.loads(json.dumps(FULL) if path == DOOR else native)
+    body = json.loads(reasonix.dumps({"model": "m", "request": FULL}))
     spots = list(places(body))
     container, key = spots[data.draw(st.integers(0, len(spots) - 1))]
     container[key] = data.draw(anything)
-    assert status_of(broker, post(body, path)) in (200, 400, 404) and not caplog.text
+    assert status_of(broker, post(body, "/v1/stream")) in (200, 400, 404) and not caplog.text
