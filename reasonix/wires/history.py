@@ -6,6 +6,7 @@ starts with the same bytes, and prompt caches hit.
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -148,7 +149,11 @@ def arrange(message: Message, target: Target) -> Iterator[tuple[str | AnyCall | 
     Each comes with the vendor's own fields for it. See `Turn` for the layout. An image that is
     still in the message is opaque, with itself as the field "image".
     """
-    text, calls, images = message.text, list(calls_of(message)), images_of(message, target)
+    text, images = message.text, collections.deque(images_of(message, target))
+    calls = dict(enumerate(calls_of(message)))  # Those not yet placed, by their position.
+    positions: dict[str, collections.deque[int]] = collections.defaultdict(collections.deque)
+    for position, call in calls.items():
+        positions[call.id].append(position)
     layout = layout_of(message) if (message.state or {}).get("vendor") else []
     lengths = [slot["text"] for slot in layout if "text" in slot]
     if sum(lengths) != len(text):  # The caller has edited the text: its first slot takes it all.
@@ -161,13 +166,12 @@ def arrange(message: Message, target: Target) -> Iterator[tuple[str | AnyCall | 
             yield text[start:at], fields
         elif "image" in slot:
             if images:
-                yield None, {**fields, "image": images.pop(0)}
+                yield None, {**fields, "image": images.popleft()}
         elif "call" not in slot:
             yield None, fields
-        elif call := next((call for call in calls if call.id == slot["call"]), None):
-            calls.remove(call)
-            yield call, fields
-    for rest in (text[at:], *calls):
+        elif isinstance(slot["call"], str) and positions[slot["call"]]:
+            yield calls.pop(positions[slot["call"]].popleft()), fields
+    for rest in (text[at:], *calls.values()):
         if rest:
             yield rest, {}
     for image in images:

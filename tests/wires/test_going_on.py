@@ -13,8 +13,10 @@ from reasonix import Message, Tool
 from reasonix.broker import Broker
 from reasonix.messages import is_paused, prefill
 from reasonix.testing import ScriptedProvider, finish, raw
+from reasonix.wires.history import arrange
 from reasonix.wires.prose import Overlap
 from reasonix.wires.state import answer_of, is_signed_summary, summary_request
+from reasonix.wires.wire import Target
 
 from ..observe import Seen
 from ..sockets import delta
@@ -283,3 +285,20 @@ def test_turns_that_a_release_stored_go_back_with_their_state(server, ref):
     server.connect(ref).complete(history, tools=[Tool("a")])
     body = json.dumps(server.requests[0].json)
     assert [mark for mark in STORED_MARKS[ref] if mark not in body] == []
+
+
+def test_each_call_takes_one_slot_and_none_is_searched_for():
+    compared = []
+
+    class Id(str):
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            compared.append(other)
+            return str.__eq__(self, other)
+
+    calls = [reasonix.ToolCall(Id(n // 2), "f", {"n": n}) for n in range(200)]
+    layout = [{"call": name} for name in (*["lost"] * 200, ["0"], "7", "7", "7")]
+    turn = Message("assistant", tool_calls=calls, state={"vendor": "v", "layout": layout})
+    order = [call.arguments["n"] for call, _ in arrange(turn, Target("v", "m"))]
+    assert order == [14, 15, *range(14), *range(16, 200)] and len(compared) < 400
