@@ -41,7 +41,7 @@ def guarded(
 ) -> Generator[Any, None, None]:
     """Open the stream and yield None; then yield its chunks."""
     shown = _Shown(provider, request)
-    account = None if provider._routes else terms_of(cancel).account
+    account = None if provider._only_delegates else terms_of(cancel).account
     source: Iterator[Chunk] = iter(())
     forks, is_cancelled, usage = len(_forks), cancel.is_set, None
     try:
@@ -76,7 +76,7 @@ def guarded(
         usage, shown.opened = error.usage, False
         raise
     except GeneratorExit:
-        watched = observe.listener is not None and not provider._routes
+        watched = observe.listener is not None and not provider._only_delegates
         if (account is not None or watched) and len(_forks) == forks:
             usage = shown.cost(_tell(source, cancelled(provider.name), None).usage)
             observe.event("dropped", usage=usage)
@@ -104,7 +104,7 @@ class _Shown:
         return estimate.usage(self._request, self._provider.price, self._output(), reported)
 
     def completed(self, reply: Reply) -> Reply:
-        if self._provider._routes:
+        if self._provider._only_delegates:
             return reply
         if reply.usage is None and not self._output():  # It may have come with Done alone.
             self.text.write(reply.reasoning + reply.text)
@@ -124,7 +124,7 @@ class _Shown:
                 known, message=message, finish_reason=None, provider=served
             )
             error.usage = error.usage or known.usage
-        if self._provider._routes:
+        if self._provider._only_delegates:
             return
         refusal = isinstance(error, APIError) or isinstance(error.__cause__, APIError)
         if self.opened and not (refusal and error.usage is None and not self._output()):

@@ -42,7 +42,7 @@ class Provider(abc.ABC):
     #: How many tokens of input and output fit; ``None`` if that is unknown.
     context_window: int | None = None
     # True if it only hands requests to other providers, which are observed and charged themselves.
-    _routes = False
+    _only_delegates = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -68,7 +68,7 @@ class Provider(abc.ABC):
         """
         asked = make_request(request, settings)
         chunks = guarded(self, asked, event_or_new(cancel))
-        if not self._routes:
+        if not self._only_delegates:
             chunks = observe.stream("chat", chunks, provider=self, request=asked)
         next(chunks)
         return chunks
@@ -131,6 +131,10 @@ class Provider(abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
+
+    def _serving_providers(self) -> list[Provider]:
+        """Return those that may serve a request: this one, or all behind a pool or a cache."""
+        return [self]
 
     def _learn(self, cancel: threading.Event) -> None:  # noqa: B027
         """Find out `price` and `context_window` now, if that takes a request."""

@@ -39,7 +39,7 @@ def embed_checked(
         raise cancelled(provider.name)
     if not texts:
         return Embeddings([])
-    if provider._routes:
+    if provider._only_delegates:
         return provider._embed(texts, dimensions, purpose, cancel)
     account, inner = terms_of(cancel).account, with_terms(cancel, account=None)
 

@@ -40,7 +40,7 @@ class Cached(Provider):
     `ConfigError`. Embeddings and token counts are kept likewise.
     """
 
-    _routes = True
+    _only_delegates = True
 
     def __init__(
         self, provider: Provider, path: str | os.PathLike[str], *, offline: bool = False
@@ -52,7 +52,6 @@ class Cached(Provider):
             raise ConfigError(f"a cache is the path of a file, not {path!r:.40}")
         self.name = provider.name
         self._provider = provider
-        self.members = (provider,)
         self._path = os.path.abspath(os.path.expanduser(where))
         self._offline = offline
         self._connection = _connection_to(self._path, offline)
@@ -90,6 +89,9 @@ class Cached(Provider):
 
     def close(self) -> None:
         self._provider.close()
+
+    def _serving_providers(self) -> list[Provider]:
+        return self._provider._serving_providers()
 
     def _learn(self, cancel: threading.Event) -> None:
         if not self._offline:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..messages import Message
 from ..prices import Price
@@ -19,13 +19,13 @@ class Member:
         self.provider = provider
         self.health = Health(cooldown, cooldown)
         #: Whose signatures it takes. Behind a broker or a wrapper, only its answers tell.
-        self.vendors = set(map(_vendor_of, _servers_of(provider)))
+        self.vendors = set(map(_vendor_of, provider._serving_providers()))
         self.last_picked = 0
 
     @property
     def price(self) -> Price | None:
         """As far as it is known without asking: a broker that is slow to answer is slow to tell."""
-        for server in _servers_of(self.provider):
+        for server in self.provider._serving_providers():
             if hasattr(server, "known_price") and server.known_price is None:
                 return None
         return self.provider.price
@@ -73,15 +73,6 @@ class Members:
 def _signer(message: Message) -> str | None:
     vendor = (message.state or {}).get("vendor")
     return vendor if isinstance(vendor, str) else None
-
-
-def _servers_of(provider: Provider) -> Iterator[Provider]:
-    """Yield `provider` or, if it is a pool or a cache, all that it hands requests to."""
-    if provider._routes and hasattr(provider, "members"):
-        for member in provider.members:
-            yield from _servers_of(member)
-    else:
-        yield provider
 
 
 def _vendor_of(provider: Provider) -> str:

@@ -33,7 +33,7 @@ class Pool(Provider):
     pool never switches. The default ``name`` is the first member's.
     """
 
-    _routes = True
+    _only_delegates = True
 
     def __init__(
         self,
@@ -110,6 +110,9 @@ class Pool(Provider):
         with contextlib.ExitStack() as stack:
             for member in self.members:
                 stack.callback(member.close)
+
+    def _serving_providers(self) -> list[Provider]:
+        return [each for member in self.members for each in member._serving_providers()]
 
     def _learn(self, cancel: threading.Event) -> None:
         for member in self._members().all:

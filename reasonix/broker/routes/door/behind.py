@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import attrs
 
@@ -12,23 +12,12 @@ from ....providers.http import HTTPProvider
 from ....providers.provider import Provider
 from ....providers.remote import RemoteProvider
 from ....request import Request
-from ....routing.cached import Cached
-from ....routing.pool import Pool
-
-
-def members_of(provider: Provider) -> Iterator[Provider]:
-    """Yield the providers that may serve a request for `provider`."""
-    if isinstance(provider, (Pool, Cached)):
-        for member in provider.members:
-            yield from members_of(member)
-    else:
-        yield provider
 
 
 def taken_by(provider: Provider, request: Request) -> frozenset[str] | None:
     """Return what every member takes, of those that can tell: see `HTTPProvider.takes`."""
-    members = [m for m in members_of(provider) if isinstance(m, (HTTPProvider, RemoteProvider))]
-    told = [member.takes(request) for member in members]
+    members = provider._serving_providers()
+    told = [m.takes(request) for m in members if isinstance(m, (HTTPProvider, RemoteProvider))]
     known = [taken for taken in told if taken is not None]
     return frozenset.intersection(*known) if known else None
 

@@ -27,7 +27,7 @@ from ....wires.state import BREAKPOINT, CONTROL, cache_marks_of
 from ....wires.wire import Json
 from ..extra import SAMPLING, not_allowed
 from ..signatures import Opener
-from .behind import has_name_or_detail, members_of, taken_by, without_lacking
+from .behind import has_name_or_detail, taken_by, without_lacking
 
 #: Clients send these by habit. They change nothing, and some vendors refuse them.
 _NEUTRAL: Json = {
@@ -64,7 +64,7 @@ class Intake:
         self.opener = Opener(references="file_id" in allowed)
         self.extra: Json = {}
         self._provider = provider
-        members = list(members_of(provider))
+        members = provider._serving_providers()
         self._known = [member for member in members if isinstance(member, HTTPProvider)]
         self._alone = len(members) == 1
         #: The vendor behind the door if it speaks the door's own protocol, else None.
