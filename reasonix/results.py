@@ -18,6 +18,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 #: Money is summed in this context: an application may have lowered the precision of its own.
 EXACT = decimal.Context(prec=60)
+#: The finish reasons of a turn that is whole, but stopped before the model had said all.
+CUT_SHORT = ("length", "content_filter")
 
 
 @with_later_fields

@@ -13,7 +13,7 @@ import pytest
 
 import reasonix
 from reasonix import cli
-from reasonix.config.clouds import VENDORS
+from reasonix.config.presets import PRESETS
 from reasonix.testing import call
 
 from .observe import PDF, PNG
@@ -107,7 +107,7 @@ def test_the_frames_in_the_protocol_load():
 
 
 def test_every_preset_is_in_the_manual():
-    for vendor, preset in VENDORS.items():
+    for vendor, preset in PRESETS.items():
         row = rf"^``{vendor}`` +``{preset.key_variables[0]}``"
         assert vendor == "broker" or re.search(row, PAGES["vendors.rst"], re.M)
 

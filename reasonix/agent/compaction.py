@@ -17,7 +17,7 @@ from ..providers import estimate
 from ..request import Request
 from ..results import Reply
 from ..routing.replay import Replayer
-from ..wires.state import is_signed_summary
+from ..wires.state import SUMMARY_LABEL, is_signed_summary
 from . import history, summary
 
 #: With ``compact=True``, the share of the context window that a request may fill.
@@ -25,7 +25,6 @@ SHARE_OF_WINDOW = 0.8
 #: A run compacts early once more only if that frees this share of the request.
 LEAST_GAIN = 0.1
 
-_LABEL = "This is a summary of the conversation so far:"
 _FAILURES = (APIError, ConnectError, ProtocolError, StreamInterruptedError)
 
 
@@ -88,7 +87,7 @@ class Compactor:
         if not is_signed_summary(made.message):
             if made.writer != self._calls_by:  # Their model may bind its thinking to the history.
                 kept = _without_thinking(kept)
-            return [Message("user", f"{_LABEL}\n\n{made.message.text}"), *asked, *kept]
+            return [Message("user", f"{SUMMARY_LABEL}\n\n{made.message.text}"), *asked, *kept]
         if not made.is_of_whole:  # Their thinking is bound to turns that the vendor did not sum up.
             return [made.message, *asked, *_without_thinking(kept)]
         # Thinking stays valid only right after the summary, so the question comes after that turn.
@@ -143,5 +142,5 @@ def _is_callers(message: Message) -> bool:
 
 
 def _is_summary(message: Message) -> bool:
-    is_labelled = message.role == "user" and message.text.startswith(_LABEL)
+    is_labelled = message.role == "user" and message.text.startswith(SUMMARY_LABEL)
     return is_labelled or is_signed_summary(message)

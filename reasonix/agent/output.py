@@ -17,7 +17,7 @@ from ..codec.validation import Validator, same
 from ..errors import OutputError
 from ..formats import jsontext
 from ..messages import Message
-from ..results import Reply
+from ..results import CUT_SHORT, Reply
 from ..wires.state import answer_of
 
 _FENCE = re.compile(r"```[\w-]*")
@@ -89,7 +89,7 @@ class Output:
 
 
 def refuse_cut_off(reply: Reply) -> None:
-    if reply.finish_reason in ("length", "content_filter"):
+    if reply.finish_reason in CUT_SHORT:
         advice = " Raise max_tokens." if reply.finish_reason == "length" else ""
         raise OutputError(
             f"the answer was cut off ({reply.finish_reason}).{advice}", text=reply.text

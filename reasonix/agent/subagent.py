@@ -20,6 +20,7 @@ from ..errors import (
     ToolError,
 )
 from ..messages import Tool
+from ..results import CUT_SHORT
 from .identity import identity
 from .plan import Plan
 from .run import Run
@@ -75,7 +76,7 @@ class SubAgent:
             raise ToolError(_FAILED.format(type(error).__name__, ", ".join(called))) from error
         else:
             result = chunk.result
-            if result.finish_reason in ("length", "content_filter"):
+            if result.finish_reason in CUT_SHORT:
                 raise ToolError(f"Its answer was cut off ({result.finish_reason}): {result.text}")
             return result.text
         # Left unanswered, it would start over when the run goes on, and repeat those calls.

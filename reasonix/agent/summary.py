@@ -13,7 +13,7 @@ from ..formats import jsontext
 from ..messages import Message, calls_of, is_paused, parts_of
 from ..providers import estimate
 from ..request import Request
-from ..results import Reply
+from ..results import CUT_SHORT, Reply
 from ..routing.replay import Replayer
 from ..wires.state import is_signed_summary, summary_request
 
@@ -121,7 +121,7 @@ def _reply(request: Request, replayer: Replayer) -> Reply:
 
 
 def _is_usable(reply: Reply) -> bool:
-    if reply.finish_reason in ("length", "content_filter") or calls_of(reply.message):
+    if reply.finish_reason in CUT_SHORT or calls_of(reply.message):
         return False
     if is_signed_summary(reply.message):
         return True

@@ -11,7 +11,7 @@ from ..agent.job import Job
 from ..errors import OutputError, ReasonixError, StepLimitError
 from ..messages import is_paused, parts_of
 from ..request import Request
-from ..results import Reply, Result, Usage
+from ..results import CUT_SHORT, Reply, Result, Usage
 
 #: How many jobs may go on with a turn that the vendor keeps pausing.
 MAX_PAUSES = 10
@@ -30,7 +30,7 @@ def is_empty(result: Result[Any], request: Request) -> bool:
 
 def check_explained(empty: Result[Any]) -> None:
     """Raise unless the finish reason tells the caller why a result is empty."""
-    if empty.finish_reason not in ("length", "content_filter"):
+    if empty.finish_reason not in CUT_SHORT:
         raise OutputError(
             "the model's answer is empty", text="", messages=empty.messages, usage=empty.usage
         )

@@ -193,7 +193,7 @@ def _open(path: str, create: bool) -> sqlite3.Connection:
             return database.open(path, FORMAT, exclusive=True)
         return database.open_to_read(path, FORMAT)
     except database.ERRORS as error:
-        busy = "locked" in str(error)
+        busy = database.is_busy(error)
         why = "another run is using it" if busy else getattr(error, "strerror", error)
         raise ConfigError(f"cannot open the journal {path}: {why}") from None
 

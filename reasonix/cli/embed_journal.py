@@ -78,7 +78,7 @@ class Journal:
         try:
             yield
         except (*database.ERRORS, struct.error) as error:
-            why = "another run is using it" if "locked" in str(error) else error
+            why = "another run is using it" if database.is_busy(error) else error
             raise ConfigError(f"cannot use {self.path}: {why}") from None
 
 

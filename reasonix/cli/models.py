@@ -6,7 +6,7 @@ import argparse
 
 from .. import catalog
 from ..config import file
-from ..config.clouds import VENDORS
+from ..config.presets import PRESETS
 from ..errors import ConfigError, UnknownModelError
 from ..prices import Price
 from . import options
@@ -42,7 +42,7 @@ def _names(args: argparse.Namespace, vendor: str) -> list[str]:
 
 def _list_vendors(config: file.Config) -> None:
     rows = [("vendor", "key")]
-    for vendor in {**VENDORS, **config.endpoints}:
+    for vendor in {**PRESETS, **config.endpoints}:
         preset = config.endpoint(vendor).preset
         if found := options.keys_found(preset):
             rows.append((vendor, f"found in {found[0]}"))

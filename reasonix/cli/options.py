@@ -10,9 +10,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..config import file
-from ..config.clouds import VENDORS
 from ..config.connect import connect
-from ..config.presets import Preset
+from ..config.presets import PRESETS, Preset
 from ..errors import ConfigError, ReasonixError
 from ..formats import jsontext, textfile
 from ..providers.auth import EnvKey
@@ -139,7 +138,7 @@ def schema_from(args: argparse.Namespace) -> dict[str, Any] | None:
 def default_model() -> str:
     if default := file.load().default:
         return default
-    found = {vendor: keys_found(preset) for vendor, preset in VENDORS.items()}
+    found = {vendor: keys_found(preset) for vendor, preset in PRESETS.items()}
     variables = dict.fromkeys(name for names in found.values() for name in names)
     if variables:
         vendor = next(vendor for vendor, names in found.items() if names)

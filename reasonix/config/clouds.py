@@ -13,9 +13,6 @@ from ..wires import wire_named
 from ..wires.wire import Wire
 from . import urls
 from .options import Options, check_place
-from .presets import PRESETS
-
-VENDORS = PRESETS
 
 # Anyone can own a name under amazonaws.com or googleapis.com, so these are exact.
 _AWS_HOST = re.compile(

@@ -20,8 +20,6 @@ BOMS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 
-# The patterns are compiled when first used: these take milliseconds, and few programs need them.
-
 
 def encoding_of(file: BinaryIO) -> str:
     """Return the encoding that a BOM names; else UTF-16 or UTF-8 if it fits; else Windows-1252."""

@@ -17,7 +17,7 @@ import attrs
 from ..attachments import Attachment, File, Image, relabelled
 from ..formats import jsontext, textfile
 from ..messages import InvalidToolCall, Message, Part, ToolCall, calls_of, is_paused, parts_of
-from .state import cache_marks_of, is_signed_summary, layout_of
+from .state import SUMMARY_LABEL, cache_marks_of, is_signed_summary, layout_of
 from .wire import Json, Target, present
 
 AnyCall = Union[ToolCall, InvalidToolCall]
@@ -26,7 +26,6 @@ C = TypeVar("C", ToolCall, InvalidToolCall)
 UNANSWERED = "This call was not run."
 GO_ON = "Go on from where you stopped, without repeating anything."
 
-_SUMMARY = "This is a summary of the conversation so far:"
 _TEXTUAL = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|toml)$").match
 
 
@@ -89,7 +88,7 @@ def _for_vendor(message: Message, vendor: str, takes: Collection[str]) -> list[M
     """Return `message` as `vendor` can take it, and what must follow its calls' results."""
     maker = (message.state or {}).get("vendor", vendor)
     if is_signed_summary(message) and not (maker == vendor and "summary" in takes):
-        return [Message("user", f"{_SUMMARY}\n\n{message.text}")]
+        return [Message("user", f"{SUMMARY_LABEL}\n\n{message.text}")]
     if maker != vendor:
         marks = present(cache=cache_marks_of(message, None))
         message = attrs.evolve(message, state=marks or None, reasoning="")

@@ -14,6 +14,8 @@ from ..messages import Message
 
 #: The two kinds of cache mark, by their fields: Claude's, and OpenAI's.
 CONTROL, BREAKPOINT = "cache_control", "prompt_cache_breakpoint"
+#: What a summary in a user's message begins with. Stored histories hold it.
+SUMMARY_LABEL = "This is a summary of the conversation so far:"
 
 _DAMAGED = "a message's state is damaged. Leave it as reasonix made it, or set it None."
 

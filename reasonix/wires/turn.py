@@ -25,7 +25,7 @@ from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
 from ..formats import jsontext
 from ..messages import Content, Message, Part
 from ..prices import Billed, Price, priced
-from ..results import Citation, Logprob, Reply, Usage
+from ..results import CUT_SHORT, Citation, Logprob, Reply, Usage
 from .arguments import Arguments
 from .calls import PendingCall, judge
 from .prose import Overlap, Prose
@@ -33,7 +33,6 @@ from .values import log_probability, number, string
 
 MAX_REPLY = 64 * 2**20
 
-_CUT_SHORT = ("length", "content_filter")
 _SLOT_COST = 1024  # So that a flood of empty calls or items meets the limit too.
 
 
@@ -236,7 +235,7 @@ class Turn:
 
     def mark(self, reason: str, *, paused: bool = False) -> None:
         """Note the end mark: the server says why it stopped. If `paused`, it has more to say."""
-        if not (self._whole and self._reason in _CUT_SHORT):  # A blander repeat hides no cut.
+        if not (self._whole and self._reason in CUT_SHORT):  # A blander repeat hides no cut.
             self._reason, self._paused = reason, paused
         self._whole = True
 
@@ -247,7 +246,7 @@ class Turn:
 
     def withdraw(self) -> None:
         self._whole = False
-        if self._reason not in _CUT_SHORT:
+        if self._reason not in CUT_SHORT:
             self._reason = None
 
     def charge(self, size: int) -> None:
