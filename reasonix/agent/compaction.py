@@ -14,6 +14,7 @@ from .. import observe
 from ..errors import APIError, ConnectError, ProtocolError, StreamInterruptedError
 from ..messages import Message, calls_of
 from ..providers import estimate
+from ..providers.facts import window_of
 from ..request import Request
 from ..results import Reply
 from ..routing.replay import Replayer
@@ -109,7 +110,7 @@ class Compactor:
             provider._learn(self._cancel)
         except _FAILURES:  # A broker is down. The next request meets that too, and can fall back.
             return None
-        return provider.context_window
+        return window_of(provider)
 
     def _size(self, request: Request) -> int:
         tokens, covered = self._counted

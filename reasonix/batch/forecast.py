@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ..errors import ReasonixError
 from ..prices import Billed, Price, priced
 from ..providers import estimate
+from ..providers.facts import price_of
 from ..request import Request
 from ..results import EXACT, Result, Usage
 from .journal import Journal
@@ -81,7 +82,7 @@ class Survey(NamedTuple):
 
 def survey(plan: Plan, path: str, items: Iterable[Any]) -> Survey:
     """Return what a batch would do. It sends nothing, and makes no journal."""
-    forecast = Forecast(plan.job.providers[0].price, discounted=plan.vendor_batch)
+    forecast = Forecast(price_of(plan.job.providers[0]), discounted=plan.vendor_batch)
     first, first_error, at_vendor, unfit = None, None, 0, 0
     with contextlib.closing(Journal(path, plan.job, create=False)) as journal:
         for item in items:

@@ -14,6 +14,7 @@ import attrs
 from ..errors import NO_QUOTA
 from ..prices import Price, priced
 from ..providers import estimate
+from ..providers.facts import price_of, window_of
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import Usage, counts
@@ -133,12 +134,12 @@ class Gate:
         else:
             assert isinstance(route, StreamRoute)
             prompt = estimate.input_tokens(route.request)
-            limits, window = self._limits, provider.context_window or 2**31
+            limits, window = self._limits, window_of(provider) or 2**31
             output = min(_most_output(route.request, limits.unstated_output), window)
             paid_output = min(_most_output(route.request, limits.unstated_output_paid), window)
         if lease.token.spend is None:
             return attrs.evolve(lease, tokens=prompt + output)
-        price = provider.price
+        price = price_of(provider)
         if price is None:
             raise HTTPError(
                 403,

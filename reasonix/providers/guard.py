@@ -26,6 +26,7 @@ from ..results import Reply, Usage
 from ..transport.retry import cancelled
 from ..transport.terms import terms_of, with_terms
 from . import estimate
+from .facts import price_of
 
 if TYPE_CHECKING:
     from .provider import Provider
@@ -101,14 +102,14 @@ class _Shown:
         self.arguments = io.StringIO(newline="")
 
     def cost(self, reported: Usage | None) -> Usage:
-        return estimate.usage(self._request, self._provider.price, self._output(), reported)
+        return estimate.usage(self._request, price_of(self._provider), self._output(), reported)
 
     def completed(self, reply: Reply) -> Reply:
         if self._provider._only_delegates:
             return reply
         if reply.usage is None and not self._output():  # It may have come with Done alone.
             self.text.write(reply.reasoning + reply.text)
-        usage = reply.usage and priced(reply.usage, self._provider.price)
+        usage = reply.usage and priced(reply.usage, price_of(self._provider))
         return attrs.evolve(reply, usage=usage, provider=reply.provider or self._provider.name)
 
     def explain(self, error: ReasonixError) -> None:
@@ -130,7 +131,7 @@ class _Shown:
         if self.opened and not (refusal and error.usage is None and not self._output()):
             error.usage = self.cost(error.usage)
         elif error.usage is not None:
-            error.usage = priced(error.usage, self._provider.price)
+            error.usage = priced(error.usage, price_of(self._provider))
 
     def _output(self) -> str:
         return self.reasoning.getvalue() + self.text.getvalue() + self.arguments.getvalue()

@@ -16,6 +16,7 @@ from ..results import Embeddings, Usage
 from ..transport.retry import cancelled
 from ..transport.terms import terms_of, with_terms
 from . import estimate
+from .facts import price_of
 
 if TYPE_CHECKING:
     from .provider import Provider
@@ -49,11 +50,11 @@ def embed_checked(
             made = provider._embed(texts, dimensions, purpose, inner)
             guess = made.usage == Usage() and made.usage.cost is None
             usage = _estimate(texts) if guess else made.usage
-            usage = priced(usage, provider.price)
+            usage = priced(usage, price_of(provider))
             _check_vectors(provider.name, made.vectors, len(texts), dimensions)
             return attrs.evolve(made, usage=usage)
         except ReasonixError as error:
-            usage = error.usage = usage or (error.usage and priced(error.usage, provider.price))
+            usage = error.usage = usage or (error.usage and priced(error.usage, price_of(provider)))
             raise
         finally:
             if account is not None and usage is not None:

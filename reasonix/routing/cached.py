@@ -20,6 +20,7 @@ from ..formats import database, jsontext
 from ..formats.shared_connection import SharedConnection
 from ..observe import log
 from ..prices import Price
+from ..providers.facts import price_of, window_of
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import Embeddings, Reply, Usage
@@ -66,11 +67,11 @@ class Cached(Provider):
 
     @property
     def price(self) -> Price | None:  # type: ignore[override]
-        return Price(0, 0) if self._offline else self._provider.price
+        return Price(0, 0) if self._offline else price_of(self._provider)
 
     @property
     def context_window(self) -> int | None:  # type: ignore[override]
-        return self._provider.context_window
+        return window_of(self._provider)
 
     def open(self, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
         key = self._key(request)

@@ -11,6 +11,7 @@ from decimal import Decimal
 from ..errors import ConfigError, CostLimitError
 from ..prices import Dollars, dollars
 from ..providers import estimate
+from ..providers.facts import price_of
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import EXACT, Usage
@@ -75,7 +76,7 @@ class Ledger:
             return
         for provider in providers:
             provider._learn(self._cancel)
-            if provider.price is None:
+            if price_of(provider) is None:
                 raise ConfigError(
                     f"max_cost needs a price for every model, and {provider.name} (or a member of "
                     "its pool) has none. Pass connect(..., price=reasonix.Price(input, output)), "
@@ -89,7 +90,7 @@ class Ledger:
             if self._parent is not None:
                 stack.enter_context(self._parent.admit(provider, request))
             if self._cap is not None:
-                share = estimate.usage(request, provider.price).cost or Decimal(0)
+                share = estimate.usage(request, price_of(provider)).cost or Decimal(0)
                 self._reserve(share, self._cap)
                 stack.callback(self._released.append, share)
             yield

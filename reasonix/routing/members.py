@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ..messages import Message
 from ..prices import Price
+from ..providers.facts import price_of
 from ..providers.http import HTTPProvider
 from ..providers.provider import Provider
 from ..request import Request
@@ -28,7 +29,7 @@ class Member:
         for server in self.provider._serving_providers():
             if hasattr(server, "known_price") and server.known_price is None:
                 return None
-        return self.provider.price
+        return price_of(self.provider)
 
     def learn_from(self, answer: Message) -> None:
         if vendor := _signer(answer):

@@ -15,6 +15,7 @@ from ..chunks import Chunk, Done
 from ..errors import CancelledError, ConfigError, ReasonixError, StreamInterruptedError
 from ..observe import log, summary
 from ..prices import Price
+from ..providers.facts import price_of, window_of
 from ..providers.provider import Provider
 from ..request import Request
 from ..results import Embeddings
@@ -70,7 +71,7 @@ class Pool(Provider):
     @property
     def price(self) -> Price | None:  # type: ignore[override]
         """The dearest member's, if every member has one."""
-        prices = [price for member in self.members if (price := member.price) is not None]
+        prices = [price for member in self.members if (price := price_of(member)) is not None]
         if len(prices) < len(self.members):
             return None
         return max(prices, key=lambda price: price.input + price.output)
@@ -78,7 +79,7 @@ class Pool(Provider):
     @property
     def context_window(self) -> int | None:  # type: ignore[override]
         """The smallest that is known."""
-        return min(filter(None, (member.context_window for member in self.members)), default=None)
+        return min(filter(None, (window_of(member) for member in self.members)), default=None)
 
     def open(self, request: Request, cancel: threading.Event) -> Iterator[Chunk]:
         members = self._members()

@@ -11,6 +11,7 @@ import attrs
 from ...chunks import Chunk, Done
 from ...codec import dumps, loads
 from ...errors import ReasonixError
+from ...providers.facts import price_of, window_of
 from ...providers.provider import Provider
 from ...providers.remote import protocol
 from ...request import Request
@@ -100,7 +101,7 @@ class NativeEmbed(_Native, EmbedRoute):
 
 
 def facts_of(provider: Provider) -> dict[str, Any]:
-    return {"price": provider.price, "context_window": provider.context_window}
+    return {"price": price_of(provider), "context_window": window_of(provider)}
 
 
 def seconds_in(headers: Mapping[str, str], name: str) -> float:
