@@ -1,6 +1,7 @@
 """Imports point down the layout, and importing does nothing."""
 
 import ast
+import functools
 import graphlib
 import re
 import subprocess
@@ -24,9 +25,24 @@ MODULES = [
 ]
 
 
-def imports_of(path, tree=None):
+@functools.cache
+def parsed(path):
+    return ast.parse(path.read_text("utf-8"))
+
+
+def statements(node, run_time):
+    for child in ast.iter_child_nodes(node):
+        for_types = isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"
+        if run_time and for_types:
+            yield from statements(ast.Module(child.orelse, []), run_time)
+        elif not isinstance(child, ast.expr):
+            yield child
+            yield from statements(child, run_time)
+
+
+def imports_of(path, run_time=False):
     package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(tree or ast.parse(path.read_text("utf-8"))):
+    for node in statements(parsed(path), run_time):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -36,11 +52,7 @@ def imports_of(path, tree=None):
 
 def run_time_imports(path):
     """Yield the files that the one at `path` needs in order to run."""
-    tree = ast.parse(path.read_text("utf-8"))
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            node.body = []
-    for name in imports_of(path, tree):
+    for name in imports_of(path, run_time=True):
         named = ROOT.parent.joinpath(*name.split("."))
         places = (named.with_suffix(".py"), named / "__init__.py")
         places += (named.parent.with_suffix(".py"), named.parent / "__init__.py")
@@ -48,6 +60,7 @@ def run_time_imports(path):
             yield next(place for place in places if place.name in listed(place.parent))
 
 
+@functools.cache
 def listed(folder):
     """Names in their own letter case, on any file system."""
     return [path.name for path in folder.glob("*.py")]
@@ -69,7 +82,7 @@ def test_imports_point_down():
         out_of_reach += ["pytest"] if path.name != "plugin.py" else []
         for name in imports_of(path):
             assert not any(f"{name}.".startswith(f"{no}.") for no in out_of_reach), (path, name)
-        assert ast.get_docstring(ast.parse(path.read_text("utf-8"))), path
+        assert ast.get_docstring(parsed(path)), path
 
 
 QUIET_IMPORT = """

@@ -116,7 +116,7 @@ def test_a_call_that_ctrl_c_stopped_may_have_run(
     def interrupt(*args):
         raise KeyboardInterrupt
 
-    where = "mcp.server.Server._call" if started else "cli.tools._Approver.__call__"
+    where = "mcp.tools.ServerTool._call" if started else "cli.tools._Approver.__call__"
     monkeypatch.setattr(f"reasonix.{where}", interrupt)
     server.play([add(1), add(2)], "Done.")
     assert cli("chat", *model, "--mcp", "calc", "--yes", stdin=b"Add.\nWell?\n").status == 0
