@@ -6,18 +6,22 @@ import functools
 import json
 import pickle
 import shutil
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
 import redis
 
 import reasonix
+import reasonix.web
 from reasonix.broker import Broker
 from reasonix.broker.routes import signatures
 from reasonix.broker.stores import open_store
 from reasonix.config import file
+from reasonix.prices import Billed, priced
 from reasonix.testing import ScriptedProvider
 
+from .agent import test_stored
 from .codec.test_tagged import VALUES
 from .observe import PDF, PNG, VENDORS, Seen
 
@@ -82,9 +86,10 @@ def test_a_brokers_store(kind, request, tmp_path):
         where = request.getfixturevalue("redis_url")
         with contextlib.closing(redis.Redis.from_url(where)) as client:
             for key, value in json.loads((FORMATS / "broker-1.redis.json").read_text()).items():
-                client.hset(key, mapping=value) if isinstance(value, dict) else client.set(
-                    key, value
-                )
+                if isinstance(value, dict):
+                    client.hset(key, mapping=value)
+                else:
+                    client.set(key, value)
     with contextlib.closing(open_store(where)) as store:
         assert store.usage() == [("2026-12-25", "ci", "m", 1, 10, 5)]
         (token,) = (token for token in store.tokens() if not token.revoked)
@@ -119,10 +124,21 @@ def test_a_config_file(server, monkeypatch):
 
 
 def test_pickles_of_version_1_get_the_later_fields_at_their_defaults():
-    reply, request, timeouts, retry, error = pickle.loads(
-        (Path(__file__).parent / "formats" / "values-1.pickle").read_bytes()
-    )
+    stored = pickle.loads((FORMATS / "values-1.pickle").read_bytes())
+    reply, request, timeouts, retry, error = stored
     assert (reply.usage, reply.usage.cost) == (reasonix.Usage(9, 8, 7, 1, 2), None)
     assert (reply.provider, reply.citations, error.partial) == (None, (), reply)
     assert request == reasonix.Request("hi", effort="low")
     assert (timeouts, retry) == (reasonix.Timeouts(idle=3), reasonix.Retry(attempts=2))
+
+
+def test_pickles_of_version_2():
+    stored = pickle.loads((FORMATS / "values-2.pickle").read_bytes())
+    assert stored["values"] == test_stored.VALUES and stored["timeouts"].stall == 3
+    kinds = [reasonix.CostLimitError, reasonix.web.UnknownRunError, reasonix.web.StoreError]
+    assert list(map(type, stored["errors"])) == kinds
+    assert stored["errors"][0].usage.cost == Decimal("0.25")
+    # A price from the catalog keeps the rates that it does not show: here, an hour's caching.
+    usage = reasonix.Usage(10**5, cache_write_tokens=10**5)
+    billed = Billed(long_cache_write_tokens=10**5)
+    assert priced(usage, stored["listed"], billed).cost == Decimal("0.4")

@@ -31,6 +31,13 @@ def test_each_attempt_is_traced_from_its_request_to_its_end(server, tmp_path):
     lines = records(path)
     assert [line["type"] for line in lines] == ["request", "head", "event", "end"] * 2
     assert len({line["attempt"] for line in lines}) == 2
+    assert lines[0]["version"] == 1  # Users' scripts read these names.
+    assert [list(line)[3:] for line in lines[:4]] == [
+        ["version", "time", "provider", "method", "url", "body"],
+        ["status", "request_id"],
+        ["name", "data"],
+        ["outcome", "message"],
+    ]
     assert lines[0]["body"]["messages"][0]["content"] == "My key is [redacted].\n"
     assert (lines[0]["url"], lines[1]["status"]) == (f"{server.url}/chat/completions", 503)
     assert lines[6]["data"]["choices"][0]["delta"]["content"] == "hal"
