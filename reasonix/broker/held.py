@@ -30,6 +30,7 @@ class HeldStreams:
         self._total = 0
         self._finished: dict[Key, None] = {}  # Oldest first. They give way to new streams.
         self._next_sweep = 0.0
+        self._closed = False
 
     def find(self, key: Key) -> Backlog | None:
         return self._backlogs.get(key)
@@ -82,6 +83,7 @@ class HeldStreams:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             for key in list(self._backlogs):
                 self._remove(key)
 
@@ -96,6 +98,8 @@ class HeldStreams:
             self._remove(oldest)
 
     def _add(self, key: Key, backlog: Backlog, size: int) -> None:
+        if self._closed:  # A late stop would keep the watcher alive for a whole hold.
+            raise busy("is shutting down")
         try:
             watcher().add(self._sweep)
         except RuntimeError:

@@ -297,6 +297,24 @@ def test_closing_lets_a_held_stream_rejoin_and_leaves_no_thread(server, start):
     eventually(lambda: not our_threads())
 
 
+def test_a_stop_that_arrives_while_the_broker_closes_leaves_no_thread(start, monkeypatch):
+    broker = start()
+    listener, statuses = broker._listener, []
+    drop_connections = listener.drop_connections
+    with requests.Session() as session:
+        session.headers.update({"Authorization": f"Bearer {TOKEN}", "Reasonix-Stream": ID})
+        assert session.get(f"{broker.url}/models").ok  # The stop will find this connection open.
+
+        def stop_first():
+            statuses.append(session.post(f"{broker.url}/stream/stop").status_code)
+            drop_connections()
+
+        monkeypatch.setattr(listener, "drop_connections", stop_first)
+        broker.close()
+    eventually(lambda: not our_threads())
+    assert statuses == [503]
+
+
 def test_closing_interrupts_a_followed_stream_and_ends_a_held_one(server, start):
     server.play(["a", hang()])
     broker = start(limits=Limits(farewell=PATIENCE))
