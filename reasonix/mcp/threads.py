@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 from collections.abc import Callable
 
 from ..errors import ReasonixError
@@ -12,7 +11,7 @@ from ..transport.threads import start_daemon
 
 def start(work: Callable[[], None], purpose: str) -> None:
     """It gets none of the caller's context variables: it may run `elicit` for another caller."""
-    contextvars.Context().run(start_daemon, work, "reasonix-mcp", purpose)
+    start_daemon(work, "reasonix-mcp", purpose, shared=True)
 
 
 def in_background(work: Callable[[], None]) -> None:

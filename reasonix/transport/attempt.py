@@ -23,13 +23,13 @@ class Attempt(Generic[T]):
         self.timeouts = timeouts
         self.handle = SocketHandle()
         #: When the watcher must cut the socket, and for which reason.
-        self.grace_until = self.stall_at = math.inf
+        self.grace_until = self.stall_at = self.idle_at = math.inf
         #: A response head has come.
         self.has_head = False
         #: The failure before the head, if another try may succeed.
         self.passing_failure: ReasonixError | None = None
-        #: The watcher has cut the socket at `stall_at`.
-        self.stalled = False
+        #: The watcher has cut the socket at `stall_at`, or at `idle_at`.
+        self.stalled = self.fell_silent = False
 
     def await_output(self) -> None:
         self.stall_at = time.monotonic() + (self.timeouts.stall or math.inf)

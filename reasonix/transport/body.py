@@ -14,7 +14,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from .attempt import Attempt
 from .framing import NotAnAnswer
+from .receiver import Receiver
 
 if TYPE_CHECKING:
     import requests
@@ -29,11 +31,11 @@ _TRAILERS = re.compile(rb"(?:[^\r\n]+\r?\n)*\r?\n").match
 class Body:
     """Iterates over decoded pieces. It raises if the body stops short of its declared end."""
 
-    def __init__(self, response: requests.Response, *, ours: bool) -> None:
+    def __init__(self, response: requests.Response, attempt: Attempt[Any]) -> None:
         self.status, self.headers = response.status_code, response.headers
         self._response = response
         self._source: Any = getattr(response.raw, "_fp", response.raw)
-        self._ours = ours
+        self._attempt = attempt
         self._complete = False
 
     def descriptor(self) -> int | None:
@@ -68,8 +70,10 @@ class Body:
 
     def _pieces(self) -> Iterator[bytes]:
         source = self._source
-        if self._ours and self._is_http() and source.chunked:
-            yield from dechunk(source.fp.read1)
+        if hasattr(source, "our_socket") and source.chunked:
+            receiver = Receiver(source.our_socket, source.fp, self._attempt)
+            yield from dechunk(receiver.read)
+            receiver.release()
         else:
             while piece := source.read1(PIECE):
                 yield piece

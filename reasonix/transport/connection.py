@@ -27,6 +27,10 @@ _UNDER_WAY = (errno.EINPROGRESS, errno.EWOULDBLOCK, errno.EINTR)
 
 
 class _Response(http.client.HTTPResponse):
+    def __init__(self, sock: socket.socket, *args: Any, **options: Any) -> None:
+        super().__init__(sock, *args, **options)
+        self.our_socket = sock  # For the body's `Receiver`.
+
     def _read_status(self) -> tuple[str, int, str]:
         # http.client skips a 100, but would take "103 Early Hints" for the answer.
         version, status, reason = super()._read_status()  # type: ignore[misc]

@@ -15,6 +15,7 @@ The watcher sees             The consumer gets   Because
 the generator closed         nothing             Finalizers may only set a flag.
 the deadline passed          DeadlineError
 ``stall_at`` passed          as for silence
+``idle_at`` passed           as for silence      The socket has no timeout of its own.
 ``grace_until`` passed       the reader's word   The outcome is known; only usage, the
                                                  body's end or an error's text is late.
 ===========================  ==================  ====================================
@@ -38,10 +39,10 @@ from ..imports import importing
 from .attempt import Attempt
 from .cancel import tells_watcher
 from .handoff import Handoff
+from .reader_threads import start_reader
 from .retry import cancelled, out_of_time
 from .sessions import Sessions
 from .terms import Relay, terms_of
-from .threads import start_daemon
 from .watcher import watcher
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class Exchange(Generic[T]):
         self._abandoned = False
         self._ended = False
         self._stopped: ReasonixError | None = None
+        self._overdue = math.inf
 
     # The consumer's side.
 
@@ -92,7 +94,7 @@ class Exchange(Generic[T]):
             if relay is not None and self._sessions.given is None:
                 yield from self._read_here(relay)
                 return
-            start_daemon(self._run, "reasonix-reader", f"call {self._name}")
+            start_reader(self._run, f"call {self._name}")
             self._take()
             yield None
             while (batch := self._take()) is not None:
@@ -152,6 +154,12 @@ class Exchange(Generic[T]):
                 failure = ConnectError(said)
                 attempt.passing_failure = failure if attempt.call.repeatable else None
                 self._stop(failure)
+        elif now > (idle_at := attempt.idle_at):
+            # If this process was paused, bytes may be waiting: the reader gets one more round.
+            if idle_at == self._overdue:
+                attempt.fell_silent = True
+                attempt.handle.cut()
+            self._overdue = idle_at
 
     def _stop(self, error: ReasonixError) -> None:
         watcher().remove(self._check)

@@ -10,6 +10,9 @@ from ..checks import check_count, check_number
 from ..errors import ConfigError, ReasonixError
 from ..pickles import with_later_fields
 
+# 23 days, about the most that poll() takes.
+_NEVER = 2_000_000.0
+
 
 @attrs.frozen
 class Retry:
@@ -51,3 +54,9 @@ class Timeouts:
         for name, seconds in attrs.asdict(self).items():
             if seconds is not None:
                 check_number(f"the {name} timeout", seconds, zero=False)
+
+
+def socket_timeout(seconds: float | None) -> float:
+    """Never None: that is blocking mode, which a `SocketHandle` that attaches later would undo
+    after ``socket.setdefaulttimeout``."""
+    return min(seconds or _NEVER, _NEVER)

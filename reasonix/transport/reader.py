@@ -87,7 +87,7 @@ class Reader(Generic[T]):
         try:
             chosen, ours = session.pick(using, attempt.call.url)
             attempt.await_output()
-            return Body(session.send(chosen, attempt.call, attempt.timeouts, ours), ours=ours)
+            return Body(session.send(chosen, attempt.call, attempt.timeouts, ours), attempt)
         except Exception as error:  # noqa: BLE001  (An adapter may raise anything.)
             failure, again = session.explain(error, attempt.call)
         finally:
@@ -167,7 +167,7 @@ class Reader(Generic[T]):
                 watcher().await_round()
             if isinstance(error, NotAnAnswer) and not self._attempt.decoder.ended:
                 raise
-            self._broke = session.reason_of(error)
+            self._broke = "idle" if self._attempt.fell_silent else session.reason_of(error)
 
     def _traced(self, events: list[Event]) -> list[Event]:
         if self._trace:

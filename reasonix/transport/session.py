@@ -19,15 +19,11 @@ import urllib3
 from ..errors import ConfigError, ConnectError, ReasonixError
 from ..imports import importing
 from .address import is_loopback, shown
+from .policy import Timeouts, socket_timeout
 from .sessions import Sessions
 
 if TYPE_CHECKING:
     from .call import Call
-    from .policy import Timeouts
-
-# 23 days, about the most that poll() takes. None would put the socket in blocking mode, which the
-# handle's duplicate descriptor shares and, after socket.setdefaulttimeout, would undo.
-_NEVER = 2_000_000.0
 
 _TIMEOUTS = (socket.timeout, TimeoutError, requests.Timeout, urllib3.exceptions.ReadTimeoutError)
 _EARLY_ENDS = (EOFError, http.client.IncompleteRead, ssl.SSLEOFError, ssl.SSLZeroReturnError)
@@ -65,7 +61,7 @@ def send(
 ) -> requests.Response:
     method, headers = call.method, {"Accept-Encoding": "identity", **call.headers}
     hooks = {"response": [_hide_redirect, *session.hooks["response"]]}
-    timeout = (min(timeouts.connect or _NEVER, _NEVER), min(timeouts.idle or _NEVER, _NEVER))
+    timeout = (socket_timeout(timeouts.connect), socket_timeout(timeouts.idle))
     options: dict[str, Any] = {"timeout": timeout, "allow_redirects": False, "stream": True}
     if ours:  # It has nothing to merge in, and merging is a fifth of a short call's cost.
         request = requests.PreparedRequest()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import threading
 import time
 from collections.abc import Callable
@@ -24,9 +23,7 @@ class Loop:
         with self._lock:
             self._wanted = True
             if self._thread is None or not self._thread.is_alive():
-                # It serves all callers, so it must not keep this one's context variables alive.
-                empty = contextvars.Context()
-                self._thread = empty.run(start_daemon, self._run, self._name, "serve runs")
+                self._thread = start_daemon(self._run, self._name, "serve runs", shared=True)
 
     def join(self, seconds: float) -> None:
         if thread := self._thread:

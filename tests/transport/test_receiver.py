@@ -1,0 +1,99 @@
+"""A body is read from a socket with no timeout, and the watcher keeps ``idle``."""
+
+import math
+import socket
+import threading
+
+import pytest
+
+import reasonix
+from reasonix.testing import hang, pause, raw
+from reasonix.transport import client, exchange, receiver
+
+from ..observe import PATIENCE, Seen, eventually
+from ..sockets import CHUNKED, answers, chunk, delta
+
+TIMEOUTS = reasonix.Timeouts(idle=999, total=None)
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a stream, takes its first chunk, and waits until its reader waits for more."""
+    made = []
+    monkeypatch.setattr(
+        client, "Exchange", lambda *a: made.append(exchange.Exchange(*a)) or made[-1]
+    )
+
+    def start(provider):
+        stream = provider.stream("hi")
+        next(stream)
+        eventually(lambda: made[-1]._attempt.idle_at < math.inf)
+        return stream, made[-1]
+
+    return start
+
+
+def look_late(watched):
+    """Have the watcher's check find that the read in progress is overdue."""
+    watched._check(watched._attempt.idle_at + 1)
+
+
+def sends_once(wrap=lambda sock: sock):
+    """All in one piece, so that the reader's next read is its last."""
+    return lambda sock: answers(CHUNKED + chunk(delta(content="a")), hang=True)(wrap(sock))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_silence_ends_a_read_that_blocks(raw_server, tls, start, scheme):
+    secure = sends_once(lambda sock: tls.wrap_socket(sock, server_side=True))
+    server = raw_server(secure if scheme == "https" else sends_once())
+    url = server.url.replace("http", scheme)
+    stream, watched = start(server.connect(base_url=url, timeouts=TIMEOUTS))
+    watched._attempt.idle_at = 0
+    seen = Seen(stream)
+    assert seen.interrupted and (seen.error.reason, seen.error.partial.text) == ("idle", "a")
+    assert "Timeouts(idle=" in str(seen.error) and server.ended.wait(PATIENCE)
+
+
+def test_a_process_that_was_paused_gets_to_read_what_has_come(server, start):
+    go_on = threading.Event()
+    server.play(["a", pause(go_on), "b"])
+    stream, watched = start(server.connect(timeouts=TIMEOUTS))
+    look_late(watched)
+    go_on.set()
+    assert Seen(stream).reply.text == "ab"
+
+
+def test_a_keep_alive_starts_the_wait_anew(server, start):
+    go_on = threading.Event()
+    server.play(["a", pause(go_on), raw(b": ping\n\n"), hang()])
+    stream, watched = start(server.connect(timeouts=TIMEOUTS))
+    attempt = watched._attempt
+    first = eventually(lambda: (at := attempt.idle_at) < math.inf and at)
+    watched._check(first + 1)
+    go_on.set()
+    eventually(lambda: first < attempt.idle_at < math.inf)
+    look_late(watched)
+    assert not attempt.handle.is_cut
+    look_late(watched)
+    assert Seen(stream).error.reason == "idle"
+
+
+@pytest.mark.parametrize("blocks", [True, False], ids=["linux", "elsewhere"])
+def test_a_connection_goes_back_to_its_pool_with_a_timeout(server, start, monkeypatch, blocks):
+    def recv(sock, size, recv=socket.socket.recv):
+        if threading.current_thread().name == "reasonix-reader":
+            timeouts[sock] = sock.gettimeout()
+        return recv(sock, size)
+
+    timeouts, go_on = {}, threading.Event()
+    monkeypatch.setattr(receiver, "_CUT_ENDS_A_READ", blocks)
+    monkeypatch.setattr(socket.socket, "recv", recv, raising=False)
+    server.play(["a", pause(go_on), "b"])
+    provider = server.connect(timeouts=TIMEOUTS)
+    stream, _ = start(provider)
+    go_on.set()
+    assert Seen(stream).reply.text == "ab"
+    ((sock, while_reading),) = timeouts.items()
+    assert (while_reading, sock.gettimeout()) == (None if blocks else 999, 999)
+    assert provider.complete("hi").text == "ab" and server.connections == 1
