@@ -15,8 +15,10 @@ import pytest
 import requests
 
 import reasonix
+from reasonix.broker.handler import Handler
 from reasonix.broker.http import monitor
 from reasonix.broker.limits import Limits
+from reasonix.broker.routes.native import NativeStream
 from reasonix.broker.stores import Lease, StoreDown, open_store
 from reasonix.broker.stores.sqlite import SQLiteStore
 from reasonix.broker.tokens import mint
@@ -183,3 +185,20 @@ def test_slots_that_lapsed_in_an_outage_are_restored_before_the_next_request(
             lapsing.renew(missed[0])
             assert not lapsing.admit(Lease("look", token)).limit
         assert refusal(provider).code == "broker_stream_limit"
+
+
+@pytest.mark.parametrize("step", ["_read_route", "_generate"])
+def test_a_fault_of_the_brokers_own_is_a_500_that_quotes_nothing(broker, monkeypatch, caplog, step):
+    prompt = "a prompt"
+    monkeypatch.setattr(Handler, step, lambda *args: {}[prompt])
+    error = refusal(remote(broker))
+    assert (error.status, error.code) == (500, "broker_fault")
+    eventually(lambda: "KeyError" in caplog.text)
+    assert prompt not in caplog.text + error.body
+
+
+def test_a_fault_after_the_head_is_a_cut_stream(broker, server, monkeypatch):
+    server.play("hello")
+    monkeypatch.setattr(NativeStream, "done", lambda *args: 1 / 0)
+    seen = Seen(remote(broker).stream("hi"))
+    assert seen.interrupted and seen.text == "hello"

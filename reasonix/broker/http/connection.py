@@ -178,11 +178,24 @@ class Connection(http.server.BaseHTTPRequestHandler):
             self.close_connection = self.close_connection or error.status in (401, 503)
             self.response_headers |= error.headers
             self.send_json(error.status, self.error_body(error))
+        except OSError:  # The client has left.
+            raise
+        except Exception:  # The listener logs it.
+            self._admit_fault()
+            raise
         finally:
             if self._events is not None:
                 self.close_connection = self.close_connection or self._events.lost
                 self._status = 200 if self._events.begun else self._status
             self.finished(self._status)
+
+    def _admit_fault(self) -> None:
+        """Answer 500, unless an answer has begun: then the close shows that it is cut."""
+        self.close_connection = True
+        if self._status is None and not (self._events is not None and self._events.begun):
+            fault = HTTPError(500, "broker_fault", "the broker failed. Its log says where.")
+            with contextlib.suppress(OSError):
+                self.send_json(fault.status, self.error_body(fault))
 
     def _declared_size(self) -> int | None:
         """Return the body's size, or None if it comes in chunks."""
