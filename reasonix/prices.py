@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import decimal
 from decimal import Decimal
-from typing import Any, Optional, Union
+from typing import Any, NamedTuple, Optional, Union
 
 import attrs
 
@@ -63,8 +63,7 @@ class Price:
             return Decimal(total) / (2_000_000 if billed.batch else 1_000_000)
 
 
-@attrs.frozen(kw_only=True)
-class Billed:
+class Billed(NamedTuple):
     """What a vendor bills a turn by, besides the counts of its `Usage`."""
 
     #: It went through the vendor's batch API.
@@ -87,7 +86,7 @@ def scheduled(price: Price, schedule: object) -> Price:
     return copy
 
 
-def priced(usage: Usage, price: Price | None, billed: Billed = Billed()) -> Usage:
+def priced(usage: Usage, price: Price | None, billed: Billed = Billed()) -> Usage:  # noqa: B008
     """Return the usage of one turn with its cost. A cost that it has already wins."""
     if price is None or usage.cost is not None:
         return usage

@@ -42,7 +42,7 @@ _KINDS = {str: "a string", dict: "a table", list: "a list", bool: "true or false
 _KINDS |= {int: "a whole number"}
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class OwnEndpoint:
     """A preset, as the file has changed it. `vendor` is the preset's own name."""
 
@@ -55,14 +55,14 @@ class OwnEndpoint:
     defaults: Options = attrs.Factory(Options)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class PoolAlias:
     models: tuple[str, ...]
     #: Keywords for `Pool`.
     settings: Mapping[str, Any]
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(eq=False, repr=False, kw_only=True)
 class McpServer:
     """Has a `command` and its `env`, or a `url`, its `headers` and the variable of a bearer."""
 
@@ -74,7 +74,7 @@ class McpServer:
     timeout: float = 60.0
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(eq=False, repr=False, kw_only=True)
 class Config:
     """All names are in lower case, but for the model's in a key of `models`."""
 

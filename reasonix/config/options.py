@@ -27,7 +27,7 @@ _PLACES = {
 }
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(eq=False, repr=False, kw_only=True)
 class Options:
     base_url: str | None = attrs.field(default=None, repr=False)
     api_key: KeySource = attrs.field(default=None, repr=False)

@@ -13,7 +13,7 @@ BROKER = "broker"
 SOME_VENDORS = {"region": "bedrock and vertex", "project": "vertex", "reconnect": "a broker"}
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Preset:
     #: A name for `wire_named`, or BROKER.
     wire: str

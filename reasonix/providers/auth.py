@@ -28,7 +28,7 @@ class Attempt(NamedTuple):
     cancel: threading.Event
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Signature:
     """The headers to add, the secrets in them, and what to tell a user if they are refused."""
 
@@ -66,7 +66,7 @@ class EnvKey:
         return {**vars(self), "_key": ""}
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Key:
     """A key in a header, or no key at all. `argument` is what the caller passed it as."""
 

@@ -23,7 +23,7 @@ _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII).fullmatch
 _SECRET_NAME = re.compile(r"auth|key|token|secret|cookie|pass|sig|code", re.IGNORECASE).search
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Endpoint:
     """`base_url` has no trailing slash, and its `query` is held apart."""
 

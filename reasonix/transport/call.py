@@ -24,7 +24,7 @@ _REQUEST_ID_HEADERS = (
 )
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Upload:
     """A body too large for memory. `pieces` is called for each try, and yields `size` bytes."""
 
@@ -38,7 +38,7 @@ class Upload:
         return self.size
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Call:
     """One HTTP request. `name` is for messages, and `redact` takes its secrets out of a text."""
 
@@ -58,7 +58,7 @@ class Call:
         return "GET" if self.body is None else "POST"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Head:
     """What matters in a response head."""
 

@@ -68,7 +68,7 @@ _ADVICE = {
 }
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ErrorReader:
     """Makes the errors of one request. `key_note` says where its key came from."""
 

@@ -228,7 +228,7 @@ class Turn:
     def bill(self, **terms: Any) -> None:
         """Note those fields of `Billed` that have a value."""
         if given := {name: value for name, value in terms.items() if value}:
-            self.billed = attrs.evolve(self.billed, **given)
+            self.billed = self.billed._replace(**given)
 
     def priced_usage(self) -> Usage | None:
         return self.usage and priced(self.usage, self._price, self.billed)

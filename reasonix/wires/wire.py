@@ -26,7 +26,7 @@ BUDGETS.update(xhigh=24576, max=24576)
 
 
 @with_later_fields
-@attrs.frozen(kw_only=True)
+@attrs.frozen(repr=False, kw_only=True)
 class Quirks:
     """How a server departs from its wire. The defaults suit most."""
 
@@ -86,7 +86,7 @@ class Quirks:
     needs_responses: str | None = None
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Target:
     """Whom a request is for. Opaque state goes back only to the `vendor` that made it."""
 
@@ -143,7 +143,7 @@ def _openai_models(page: Any) -> tuple[list[Any], Mapping[str, str]]:
     return ids, {"after": page.get("last_id") or ids[-1]} if page.get("has_more") and ids else {}
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(repr=False, kw_only=True)
 class Wire:
     name: str
     #: What `wire_named` calls it, if it is a changed copy of the wire `name`.

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import attrs
 import pytest
 
 import reasonix
@@ -23,7 +24,7 @@ def test_a_file_of_version_2_opens_whole(config, monkeypatch):
     assert loaded.endpoints["work"].defaults.trace == path.with_name("work.jsonl")
     assert loaded.endpoints["broker"].defaults.reconnect == 30
     assert (loaded.endpoints["bedrock"].vendor, loaded.broker_models) == ("bedrock", ("any",))
-    assert loaded.mcp == {
+    servers = {
         "time": file.McpServer(
             command=("mcp-server-time", "--local-timezone", "UTC"), env={"TZ": "UTC"}
         ),
@@ -34,6 +35,7 @@ def test_a_file_of_version_2_opens_whole(config, monkeypatch):
             timeout=10,
         ),
     }
+    assert attrs.asdict(loaded)["mcp"] == {name: attrs.asdict(s) for name, s in servers.items()}
     small, large = reasonix.connect("fast"), reasonix.connect("work/large")
     assert (small.price, small.context_window) == (Price(1, 2.5), 32000)
     assert (large.price, large.context_window) == (

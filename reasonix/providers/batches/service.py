@@ -123,7 +123,7 @@ class Service(abc.ABC):
         return attrs.evolve(error, message=str(error).replace("(in the stream", "(in a job", 1))
 
     def _priced(self, usage: Usage, turn: Turn) -> Usage:
-        return priced(usage, self.provider.price, attrs.evolve(turn.billed, batch=True))
+        return priced(usage, self.provider.price, turn.billed._replace(batch=True))
 
     # Paths start at the host, since Gemini's files are outside the base URL.
 
