@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable
 
 from .errors import ConfigError
@@ -19,6 +20,14 @@ def check_number(name: str, value: object, *, zero: bool = True) -> None:
 def check_count(name: str, value: object, *, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < least:
         raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r:.40}")
+
+
+def database_name(given: object, complaint: str) -> str:
+    """Return `given` as text, or raise unless it can name a database that outlasts a connection."""
+    name = os.fspath(given) if isinstance(given, (str, os.PathLike)) else None
+    if not isinstance(name, str) or name in ("", ":memory:") or "\0" in name:
+        raise ConfigError(complaint)
+    return name
 
 
 def suggest(wrong: str, known: Iterable[str], cutoff: float = 0.6) -> str:

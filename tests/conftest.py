@@ -7,9 +7,11 @@ import hypothesis
 import pytest
 import trustme
 
+from reasonix.providers.remote import stop
 from reasonix.testing import ScriptedServer
 from reasonix.transport.address import is_loopback
 
+from .observe import PATIENCE
 from .sockets import RawServer, redis_server
 
 # FUZZ=20000 makes the property tests long and random.
@@ -61,6 +63,14 @@ def loopback_only(monkeypatch):
             monkeypatch.setattr(socket.socket, name, guarded(getattr(socket.socket, name)))
     yield
     assert not strays
+
+
+@pytest.fixture(autouse=True)
+def patient_stops(monkeypatch):
+    """On a loaded machine, a stop may take more than a few seconds to reach its broker."""
+    monkeypatch.setattr(stop, "PATIENCE", PATIENCE)
+    yield
+    stop._pending.clear()  # One that has no way through would keep trying in the next tests.
 
 
 @pytest.fixture

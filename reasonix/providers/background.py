@@ -27,7 +27,7 @@ from ..transport.call import Call, Decoder
 from ..transport.cancel import LinkedEvent
 from ..transport.client import Client
 from ..transport.retry import back_off, next_wait, out_of_time
-from ..transport.terms import with_terms
+from ..transport.terms import OnThisThread, with_terms
 from ..wires.error_reader import ErrorReader
 from ..wires.responses.events import ResponsesEvents
 from ..wires.turn import Turn
@@ -170,8 +170,7 @@ class Background:
             atexit.unregister(self._at_exit)
 
     def _cancel_at_vendor(self) -> None:
-        # It reads on this thread, since at exit no other can be started.
-        limited = with_terms(LinkedEvent(threading.Event(), CANCEL_WAIT), relay=_Here())
+        limited = with_terms(LinkedEvent(threading.Event(), CANCEL_WAIT), relay=OnThisThread())
         try:
             fetch(self._client, self._endpoint, f"{self._path()}/cancel", b"{}", cancel=limited)
         except ReasonixError as error:
@@ -180,13 +179,3 @@ class Background:
     def _at_exit(self) -> None:
         self._over = True
         self._canceller.join(CANCEL_WAIT)
-
-
-class _Here:
-    """A `Relay` with nothing to pass on."""
-
-    def hold(self) -> None:
-        pass
-
-    def flush(self) -> None:
-        pass

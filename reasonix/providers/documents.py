@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Generator, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from ..errors import ProtocolError, StreamInterruptedError
 from ..transport.call import Call, Head, Upload
@@ -15,9 +15,7 @@ from ..transport.framing.document import Document
 from ..transport.framing.lines import Lines
 from ..wires.error_reader import ErrorReader
 from .endpoint import Endpoint
-from .reading import Reading
-
-T = TypeVar("T")
+from .reading import Items
 
 
 class Fetched(NamedTuple):
@@ -82,21 +80,7 @@ def lines(
     return client.open(prepare, cancel)
 
 
-class _Items(Reading, Generic[T]):
-    """A body with no end mark of its own: it is whole if HTTP saw its proper end."""
-
-    def __init__(self, errors: ErrorReader, limit: int) -> None:
-        self._errors = errors
-        self._out: list[T] = []
-        self.max_event = limit
-        self.whole = self.ended = False
-
-    def take(self) -> list[T]:
-        out, self._out = self._out, []
-        return out
-
-
-class _Document(_Items[Fetched]):
+class _Document(Items[Fetched]):
     def begin(self, head: Head) -> None:
         self._head = head
 
@@ -121,7 +105,7 @@ class _Document(_Items[Fetched]):
         raise ProtocolError(f"{name} did not send JSON: {sample!r}. Check the base URL.")
 
 
-class _Lines(_Items[str]):
+class _Lines(Items[str]):
     def feed(self, events: list[Event]) -> None:
         self._out += [line for _, line in events]
 

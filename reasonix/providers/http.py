@@ -12,7 +12,7 @@ import attrs
 from .. import imports
 from ..catalog import lookup
 from ..chunks import Chunk
-from ..errors import APIError, ReasonixError, Unfinished
+from ..errors import APIError, ConfigError, ReasonixError, Unfinished
 from ..messages import Message, is_prefill
 from ..prices import Price
 from ..request import Request
@@ -128,7 +128,7 @@ class HTTPProvider(Provider):
 
     def models(self) -> list[str]:
         if self.wire.models is None:
-            return super().models()
+            raise ConfigError(f"{self.target.vendor} cannot list models. Its website does.")
         with imports.for_a_call(self.name):
             from .listing import list_models
 

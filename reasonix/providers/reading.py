@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Generic, TypeVar
+
 from ..errors import ReasonixError
 from ..transport.call import Head
 from ..transport.framing import MAX_EVENT
 from ..wires.error_reader import ErrorReader
+
+T = TypeVar("T")
 
 
 class Reading:
@@ -31,3 +35,17 @@ class Reading:
 
     def close(self) -> None:
         pass
+
+
+class Items(Reading, Generic[T]):
+    """A body with no end mark of its own: it is whole if HTTP saw its proper end."""
+
+    def __init__(self, errors: ErrorReader, limit: int = MAX_EVENT) -> None:
+        self._errors = errors
+        self._out: list[T] = []
+        self.max_event = limit
+        self.whole = self.ended = False
+
+    def take(self) -> list[T]:
+        out, self._out = self._out, []
+        return out

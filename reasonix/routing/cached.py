@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from ..checks import database_name
 from ..chunks import Chunk, Done, Reasoning, Text, ToolCallDelta, ToolCallStart
 from ..codec import dumps, loads
 from ..errors import CancelledError, ConfigError, ProtocolError
@@ -48,9 +49,7 @@ class Cached(Provider):
     ) -> None:
         if not isinstance(provider, Provider):
             raise ConfigError("Cached takes a provider, as reasonix.connect() returns it")
-        where = os.fspath(path) if isinstance(path, (str, os.PathLike)) else None
-        if not isinstance(where, str) or where in ("", ":memory:") or "\0" in where:
-            raise ConfigError(f"a cache is the path of a file, not {path!r:.40}")
+        where = database_name(path, f"a cache is the path of a file, not {path!r:.40}")
         self.name = provider.name
         self._provider = provider
         self._path = os.path.abspath(os.path.expanduser(where))

@@ -43,7 +43,17 @@ class Relay(Protocol):
         """That was the last of them; the next may take a while."""
 
 
-@attrs.frozen(kw_only=True)
+class OnThisThread:
+    """A `Relay` with nothing to pass on. It is for a call at exit, when no thread can start."""
+
+    def hold(self) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
 class Terms:
     pace: Pace | None = None
     account: Account | None = None

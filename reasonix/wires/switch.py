@@ -32,9 +32,9 @@ def _needs_responses(request: Request, target: Target) -> bool:
     return bool(request.tools and when and thinks)
 
 
-def _build(request: Request, target: Target) -> Json:
+def _build(responses: Wire, request: Request, target: Target) -> Json:
     messages = [_with_name_as_text(message) for message in request.messages]
-    return wire_named("responses").build(attrs.evolve(request, messages=messages), target)
+    return responses.build(attrs.evolve(request, messages=messages), target)
 
 
 def _with_name_as_text(message: Message) -> Message:
@@ -54,4 +54,5 @@ def _switched() -> Wire:
         "max_tokens": ("max_output_tokens",),
     }
     with for_a_call("the Responses API"):
-        return attrs.evolve(wire_named("responses"), build=_build, sampling=sampling)
+        responses = wire_named("responses")
+    return attrs.evolve(responses, build=functools.partial(_build, responses), sampling=sampling)

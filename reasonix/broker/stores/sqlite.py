@@ -47,7 +47,10 @@ _SPENDING = "SELECT total(units) FROM costs WHERE digest = ? AND day >= ?"
 
 
 class _Connection:
-    """A connection for one thread at a time. No use of it waits longer than BUSY_TIMEOUT in all."""
+    """A connection for one thread at a time. No use of it waits longer than BUSY_TIMEOUT in all.
+
+    A `SharedConnection` lets threads queue for as long as the file works. A broker must shed load.
+    """
 
     def __init__(self, path: str) -> None:
         self._lock = threading.Lock()  # Guards the two below; it is held while SQLite works.

@@ -14,6 +14,7 @@ from ...checks import check_number
 from ...chunks import Chunk
 from ...codec import dumps, loads
 from ...errors import ConfigError, ProtocolError, ReasonixError
+from ...imports import importing
 from ...prices import Price
 from ...request import Request
 from ...results import Embeddings, Usage
@@ -66,7 +67,8 @@ class RemoteProvider(Provider):
         if reconnect is not None:
             check_number("reconnect", reconnect)
         if reconnect:
-            from . import rejoin
+            with importing:
+                from . import rejoin
 
             self._rejoiner = rejoin.Rejoiner(client, endpoint, reconnect)
 

@@ -8,7 +8,7 @@ from ...errors import ReasonixError
 from ...transport.call import Head
 from ...transport.framing import Event
 from ...wires.error_reader import ErrorReader
-from ..reading import Reading
+from ..reading import Items
 from . import protocol
 from .frames import own_error
 
@@ -26,13 +26,11 @@ class RawFraming:
         return []
 
 
-class RawBytes(Reading):
+class RawBytes(Items[bytes]):
     """Reads one connection's answer, and understands none of it."""
 
     def __init__(self, errors: ErrorReader) -> None:
-        self._errors = errors
-        self._out: list[bytes] = []
-        self.whole = self.ended = False
+        super().__init__(errors)
         #: The seconds of the hold, and the bytes that this connection carries. None: no hold.
         self.held: tuple[float, int] | None = None
         self.head_cut = False
@@ -52,7 +50,3 @@ class RawBytes(Reading):
 
     def feed_rest(self, events: list[Event], clean: bool) -> None:
         self.whole = clean
-
-    def take(self) -> list[bytes]:
-        out, self._out = self._out, []
-        return out

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from ...errors import APIError, ReasonixError, is_transient
 from ...transport.client import Client
-from ...transport.terms import Terms
+from ...transport.terms import OnThisThread, Terms
 from ..documents import fetch
 from ..endpoint import Endpoint
 from . import protocol
@@ -44,9 +44,9 @@ class Stop:
             with contextlib.suppress(RuntimeError):  # The generation then ends with its hold.
                 thread.start()
 
-    def send(self, seconds: float = PATIENCE) -> None:
-        terms = _OneTry()
-        cancel = Deadlines(threading.Event(), Terms(pace=terms, relay=terms), seconds)
+    def send(self, seconds: float | None = None) -> None:
+        terms = Terms(pace=_OneTry(), relay=OnThisThread())
+        cancel = Deadlines(threading.Event(), terms, PATIENCE if seconds is None else seconds)
         path, headers, pause = protocol.STOP, self._headers, 0.0
         # A forked child must leave its parent's streams alone.
         while self in _pending and self._pid == os.getpid() and not cancel.wait(pause):
@@ -61,16 +61,12 @@ class Stop:
 
 
 class _OneTry:
-    """The terms of a call that is tried once, and needs no reader thread: none starts at exit."""
+    """The pace of a call that is tried once."""
 
     def failed(self, error: ReasonixError, seconds: float | None) -> bool:
         return False
 
     def wait(self, cancel: threading.Event) -> None: ...
-
-    def hold(self) -> None: ...
-
-    def flush(self) -> None: ...
 
 
 @atexit.register

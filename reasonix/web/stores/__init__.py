@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ...errors import ConfigError
+from ...checks import database_name
 from ...formats.redis import is_url
 from .store import Batch, State, Store
 
@@ -13,9 +13,7 @@ __all__ = ["Batch", "State", "Store", "locate", "open_store"]
 
 def locate(where: str | os.PathLike[str]) -> str:
     """Return a URL, or a path that still names the file after a change of directory."""
-    name = os.fspath(where) if isinstance(where, (str, os.PathLike)) else None
-    if not isinstance(name, str) or name in ("", ":memory:") or "\0" in name:
-        raise ConfigError("a store is the path of an SQLite file, or a redis:// URL")
+    name = database_name(where, "a store is the path of an SQLite file, or a redis:// URL")
     return name if is_url(name) else os.path.abspath(os.path.expanduser(name))
 
 
