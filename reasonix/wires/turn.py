@@ -100,7 +100,8 @@ class Turn:
 
     def text(self, piece: str) -> None:
         if piece:
-            self.withdraw()
+            if self._whole:  # Asking first saves nearly every piece a call.
+                self.withdraw()
             if self._overlap is not None:
                 self.charge(len(piece))  # It may hold the piece back.
                 piece = self._overlap.strip(piece)

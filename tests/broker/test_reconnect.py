@@ -141,10 +141,8 @@ def test_a_stop_reaches_the_vendor_though_nobody_iterates(server, broker, how):
 def test_a_program_that_exits_stops_its_stream(server, broker, last):
     server.play(["a", hang()])
     options = f"base_url={broker.url!r}, api_key={TOKEN!r}, reconnect=60"
-    code = f"import reasonix.providers.remote.stop as stop; stop.PATIENCE = {PATIENCE}\n"
-    code += (
-        f"import reasonix; stream = reasonix.connect('broker/m', {options}).stream('hi'); {last}"
-    )
+    code = f"import reasonix, reasonix.providers.remote.stop as stop; stop.PATIENCE = {PATIENCE}\n"
+    code += f"stream = reasonix.connect('broker/m', {options}).stream('hi'); {last}"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True)
     assert (ran.returncode, ran.stderr) == (0, b"") and server.disconnected.wait(PATIENCE)
 

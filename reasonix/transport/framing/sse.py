@@ -55,12 +55,11 @@ class Parser:
         events: list[Event] = []
         for block in data[:-2].decode("utf-8", "replace").split("\n\n"):
             # Nearly every event is one line of data, named or not. sseclient-py gives the same.
-            name, line = "message", block
-            if block[:7] == "event: " and block[7:8] != "\n":
-                name, _, line = block[7:].partition("\n")
-            if line[:6] == "data: " and "\n" not in line and len(line) > 6 and not self._bare:
+            before, _, text = block.partition("data: ")
+            name = _name_in(before) if before else "message"
+            if name and text and "\n" not in text and not self._bare:
                 self._saw_field = True
-                events.append((name, line[6:]))
+                events.append((name, text))
             else:
                 events += self._block(block)
         return events
@@ -128,6 +127,12 @@ class Parser:
     def _flush_bare(self) -> list[Event]:
         lines, self._bare, self._bare_size = self._bare, [], 0
         return [(BARE, "\n".join(lines))] if lines else []
+
+
+def _name_in(lines: str) -> str:
+    """Return the name, if `lines` are just one ``event`` field."""
+    name, newline, rest = lines[7:].partition("\n")
+    return name if lines[:7] == "event: " and newline and not rest else ""
 
 
 def _dispatch(fields: list[str]) -> list[Event]:
