@@ -20,6 +20,11 @@ ToolLike = Union[Tool, Mapping[str, Any]]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 TOOL_MODES = ("auto", "none", "required")
 
+_NOT_SETTINGS = {
+    "output": "Each run takes its own: Agent(model).run(prompt, output=...).",
+    "system": 'Pass Message("system", text) as the first message, or use Agent(system=...).',
+}
+
 
 class AgentSettings(TypedDict, total=False):
     """The settings of a `Request`, as keywords, but for its tools."""
@@ -132,6 +137,8 @@ def make_request(given: RequestLike, settings: Mapping[str, Any]) -> Request:
     """Return `given` as a request, with `settings` in place of its own."""
     known = sorted(Settings.__optional_keys__)
     for name in settings:
+        if name in _NOT_SETTINGS:
+            raise ConfigError(f"there is no setting {name!r}. {_NOT_SETTINGS[name]}")
         if name not in known:
             raise ConfigError(
                 f"there is no setting {name!r}. {suggest(name, known, cutoff=0.75)} "

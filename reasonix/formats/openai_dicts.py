@@ -23,7 +23,7 @@ MESSAGE_FIELDS = {
 def read_message(given: object) -> Message:
     """Return a message from a dict, or from a message object of the openai SDK."""
     dump = getattr(given, "model_dump", None)
-    data = _mapping(dump() if dump else given, "a message")
+    data = _mapping(dump() if dump else given, "a message", '. Write Message("user", text).')
     for name, value in data.items():
         if name not in MESSAGE_FIELDS and value:
             raise ConfigError(f"a message's field {name!r:.40} is not supported")
@@ -46,7 +46,7 @@ def read_message(given: object) -> Message:
 
 def read_tool(given: object) -> Tool:
     """Return a tool from a chat-completions dict, or from the flat form of Responses."""
-    data = _mapping(given, "a tool")
+    data = _mapping(given, "a tool", ". A provider takes a Tool; an Agent runs functions.")
     if data.get("type", "function") != "function":
         raise ConfigError(f"a tool of type {data['type']!r:.40} goes in extra={{'tools': [...]}}")
     function = _mapping(data.get("function", data), "a tool's function")
@@ -75,9 +75,9 @@ def field(data: Mapping[str, Any], name: str, kind: type[T], default: T) -> T:
     return value
 
 
-def _mapping(value: object, what: str) -> Mapping[str, Any]:
+def _mapping(value: object, what: str, advice: str = "") -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
-        raise ConfigError(f"expected {what}, got {type(value).__name__}")
+        raise ConfigError(f"expected {what}, got {type(value).__name__}{advice}")
     return value
 
 
