@@ -11,7 +11,9 @@ import time
 import urllib.request
 
 from . import clients
-from .harness import ROUNDS, in_process, medians, report
+from .harness import in_process, report
+
+MANY_ROUNDS = 15
 
 
 def cpu_per_chunk(client, url, streams, calls, chunks, rate=None):
@@ -31,9 +33,12 @@ def cpu_per_chunk(client, url, streams, calls, chunks, rate=None):
 
 
 def _compare(measure, names, target, *args):
-    costs = medians(cpu_per_chunk, names, *args)
+    """A shared host's speed jumps within seconds, so each round has a ratio of its own."""
+    runs = [[in_process(cpu_per_chunk, name, *args) for name in names] for _ in range(MANY_ROUNDS)]
+    costs = map(statistics.median, zip(*runs))
     figures = ", ".join(f"{name} {cost:.1f} us" for name, cost in zip(names, costs))
-    report(measure, figures, costs[0] / costs[1], target)
+    low, ratio, high = statistics.quantiles([run[0] / run[1] for run in runs])
+    report(measure, f"{figures}; half the ratios in {low:.3f} to {high:.3f}", ratio, target)
 
 
 def burst(url):
@@ -67,7 +72,7 @@ def cold(url):
         ).split()
         return float(then) - start, int(peak) / 1024
 
-    runs = [[*measure("reasonix"), *measure("openai")] for _ in range(2 * ROUNDS + 1)]
+    runs = [[*measure("reasonix"), *measure("openai")] for _ in range(MANY_ROUNDS)]
     seconds, peak, their_seconds, their_peak = map(statistics.median, zip(*runs))
     figures = f"reasonix {seconds:.3f} s, openai {their_seconds:.3f} s"
     report("Cold process to first chunk", figures, seconds / their_seconds, 0.3)
