@@ -8,6 +8,7 @@ the connection by itself while a cancel can still reach it.
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 import re
 import zlib
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 PIECE = 64 * 1024
 MAX_CHUNK_LINE = 4096
 
-_SIZE_LINE = re.compile(rb"(?:\r?\n)?([0-9a-fA-F]{1,15})[ \t]*(?:;[^\n]*)?\r?\n").match
+_SIZE_LINE = re.compile(rb"(?:\r?\n)?([0-9a-fA-F]{1,15})[ \t]*(?:;[^\n]*)?\r?\n").fullmatch
 _TRAILERS = re.compile(rb"(?:[^\r\n]+\r?\n)*\r?\n").match
 
 
@@ -87,25 +88,34 @@ def dechunk(read: Callable[[int], bytes]) -> Iterator[bytes]:
 
     http.client returns one chunk a call, which costs a trip through the queue for each token.
     """
-    data, left = b"", 0
+    data, left = b"\r\n", 0  # So that the first size follows a line's end, as the others do.
     while True:
         more = read(PIECE)
         if not more:
             raise EOFError("the connection closed inside the body")
         data += more
         at, pieces = left, [data[:left]]
-        while (line := _SIZE_LINE(data, at)) and (size := int(line[1], 16)):
-            start = line.end()
+        while True:
+            start = data.find(b"\n", at + 2, at + MAX_CHUNK_LINE) + 1
+            size = _size_in(data[at:start])
+            if not size:
+                break
             at = start + size
             pieces.append(data[start:at])
         left = max(0, at - len(data))
         if body := b"".join(pieces):
             yield body
-        if line and _TRAILERS(data, line.end()):
+        if size == 0 and _TRAILERS(data, start):
             return
         data = data[at:]
-        if len(data) > MAX_CHUNK_LINE or (line is None and b"\n" in data[2:]):
+        if len(data) > MAX_CHUNK_LINE or (size is None and start):
             raise EOFError("the body's chunked framing is broken")
+
+
+@functools.lru_cache(maxsize=512)  # A stream's chunks have few sizes.
+def _size_in(line: bytes) -> int | None:
+    found = _SIZE_LINE(line)
+    return int(found[1], 16) if found else None
 
 
 def inflate(pieces: Iterator[bytes]) -> Iterator[bytes]:

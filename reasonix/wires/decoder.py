@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-import json.scanner
 from typing import Any
 
 from ..chunks import Chunk
 from ..errors import ProtocolError, ReasonixError, StreamInterruptedError, is_transient
 from .error_reader import ErrorReader
+from .scanner import NOT_JSON, Scanner, scan
 from .turn import MAX_REPLY, OverLimit, Turn
 from .wire import Events
 
@@ -16,9 +16,6 @@ from .wire import Events
 WRONG_SHAPE = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 _KEEP_ALIVES = {"", "ping", "keep-alive", "keepalive", "heartbeat"}
-#: ``raw_decode`` without its Python frame. Where no value begins, it raises StopIteration.
-_scan = json.scanner.make_scanner(json.JSONDecoder(strict=False))  # type: ignore[arg-type]
-_NOT_JSON = (StopIteration, ValueError, RecursionError)
 
 
 class Failure(Exception):
@@ -38,6 +35,7 @@ class TurnDecoder:
         self.turn: Turn = events.turn
         self._events = events
         self._errors = errors
+        self._scanner = Scanner()
 
     @property
     def whole(self) -> bool:
@@ -48,17 +46,13 @@ class TurnDecoder:
         return self.turn.ended
 
     def feed(self, events: list[tuple[str, str]]) -> None:
-        turn, read = self.turn, self._events.read
+        turn, parse, read = self.turn, self._scanner.object_in, self._events.read
         for name, data in events:
             if turn.ended:
                 return
+            event = parse(data)
             try:
-                event, end = _scan(data, 0)
-                plain = end == len(data) and type(event) is dict and name not in ("error", "")
-            except _NOT_JSON:
-                plain = False
-            try:
-                if plain and not event.get("error"):
+                if event is not None and name not in ("error", "") and not event.get("error"):
                     read(event)
                 else:
                     self._read_unusual(name, data)
@@ -131,6 +125,6 @@ class TurnDecoder:
 def _is_complete(data: str) -> bool:
     """Tell whether `data` is more than the start of a JSON value."""
     try:
-        return data.strip() == "[DONE]" or isinstance(_scan(data.strip(), 0)[0], (dict, list))
-    except _NOT_JSON:
+        return data.strip() == "[DONE]" or isinstance(scan(data.strip(), 0)[0], (dict, list))
+    except NOT_JSON:
         return False

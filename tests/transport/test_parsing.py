@@ -100,6 +100,14 @@ def test_broken_framing_never_yields_more_than_came(parts, places):
         assert len(b"".join(dechunk(reader(split(body, places))))) < len(body)
 
 
+@given(
+    st.sampled_from([b"\n", b"\r\n", b" ;name=value\r\n"]), st.sampled_from([b"\n", b"\r\n"]), cuts
+)
+def test_bare_line_feeds_and_extensions_are_read(after_size, after_data, places):
+    body = b"1%ba%b2%bbc%b0%b\r\n" % (after_size, after_data, after_size, after_data, after_size)
+    assert b"".join(dechunk(reader(split(body, places)))) == b"abc"
+
+
 def test_an_endless_size_line_is_refused():
     with pytest.raises(EOFError, match="framing"):
         list(dechunk(reader(itertools.repeat(b"1" * 100))))
