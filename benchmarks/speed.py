@@ -33,11 +33,15 @@ def cpu_per_chunk(client, url, streams, calls, chunks, rate=None):
 
 
 def _compare(measure, names, target, *args):
-    """A shared host's speed jumps within seconds, so each round has a ratio of its own."""
     runs = [[in_process(cpu_per_chunk, name, *args) for name in names] for _ in range(MANY_ROUNDS)]
     costs = map(statistics.median, zip(*runs))
     figures = ", ".join(f"{name} {cost:.1f} us" for name, cost in zip(names, costs))
-    low, ratio, high = statistics.quantiles([run[0] / run[1] for run in runs])
+    _report_ratios(measure, figures, [run[0] / run[1] for run in runs], target)
+
+
+def _report_ratios(measure, figures, ratios, target):
+    """A shared host's speed jumps within seconds, so each round has a ratio of its own."""
+    low, ratio, high = statistics.quantiles(ratios)
     report(measure, f"{figures}; half the ratios in {low:.3f} to {high:.3f}", ratio, target)
 
 
@@ -72,10 +76,10 @@ def cold(url):
         ).split()
         return float(then) - start, int(peak) / 1024
 
-    runs = [[*measure("reasonix"), *measure("openai")] for _ in range(MANY_ROUNDS)]
+    runs = [[*measure("reasonix"), *measure("openai")] for _ in range(3 * MANY_ROUNDS)]
     seconds, peak, their_seconds, their_peak = map(statistics.median, zip(*runs))
     figures = f"reasonix {seconds:.3f} s, openai {their_seconds:.3f} s"
-    report("Cold process to first chunk", figures, seconds / their_seconds, 0.3)
+    _report_ratios("Cold process to first chunk", figures, [run[0] / run[2] for run in runs], 0.3)
     report(
         "Its peak memory",
         f"reasonix {peak:.0f} MB, openai {their_peak:.0f} MB",

@@ -15,9 +15,9 @@ from .formats import textfile
 
 Source = Union[bytes, str, "os.PathLike[str]"]
 
-_URL = re.compile(r"https?://|data:", re.IGNORECASE)
-_DATA_URL = re.compile(r"data:([^;,]*)[^,]*;base64,", re.IGNORECASE)
-_YOUTUBE = re.compile(r"https?://((www\.|m\.)?youtube\.com|youtu\.be)/", re.IGNORECASE)
+_URL = r"(?i)https?://|data:"
+_DATA_URL = r"(?i)data:([^;,]*)[^,]*;base64,"
+_YOUTUBE = r"(?i)https?://((www\.|m\.)?youtube\.com|youtu\.be)/"
 _SIGNATURES = {
     rb"\x89PNG": "image/png",
     rb"\xff\xd8\xff": "image/jpeg",
@@ -122,7 +122,7 @@ class File(Attachment):  # type: ignore[override]
 
 def is_url(source: object) -> bool:
     """Tell whether `source` is a URL. Other text is a path: strangers' text must pass this test."""
-    return isinstance(source, str) and _URL.match(source) is not None
+    return isinstance(source, str) and re.match(_URL, source) is not None
 
 
 def attach(source: Source) -> Image | File:
@@ -170,7 +170,7 @@ def _read(path: object) -> bytes:
 
 
 def _decode(url: str) -> tuple[bytes, str | None]:
-    head = _DATA_URL.match(url)
+    head = re.match(_DATA_URL, url)
     try:
         if head:
             text = "".join(url[head.end() :].split())
@@ -194,7 +194,7 @@ def _guess(source: Source) -> str | None:
 
     if isinstance(source, (bytes, bytearray)):
         return None
-    if _YOUTUBE.match(str(source)):
+    if re.match(_YOUTUBE, str(source)):
         return "video/mp4"
     try:
         path = unquote(urlsplit(str(source)).path) if is_url(source) else os.fspath(source)

@@ -15,17 +15,15 @@ from . import urls
 from .options import Options, check_place
 
 # Anyone can own a name under amazonaws.com or googleapis.com, so these are exact.
-_AWS_HOST = re.compile(
+_AWS_HOST = (
     r"(?:vpce-[a-z0-9-]+\.)?bedrock-runtime(?:-fips)?\.([a-z]+(?:-[a-z]+)+-\d+)"
     r"\.(?:(?:vpce\.)?amazonaws\.com(?:\.cn)?|api\.aws)"
-).fullmatch
-_GOOGLE_HOST = re.compile(
-    r"(?:(?:[a-z]+-[a-z]+\d+-)?aiplatform|aiplatform\.[a-z]+\.rep)\.googleapis\.com"
-).fullmatch
-_AZURE_HOST = re.compile(
+)
+_GOOGLE_HOST = r"(?:(?:[a-z]+-[a-z]+\d+-)?aiplatform|aiplatform\.[a-z]+\.rep)\.googleapis\.com"
+_AZURE_HOST = (
     r"[a-z0-9-]+\.(openai|services\.ai|cognitiveservices|api\.cognitive)"
     r"\.(?:azure|microsoft)\.(com|us|cn)"
-).fullmatch
+)
 _HOSTS = {"bedrock": _AWS_HOST, "vertex": _GOOGLE_HOST, "azure": _AZURE_HOST}
 _VARIABLES = {
     ("bedrock", "region"): ("AWS_REGION", "AWS_DEFAULT_REGION"),
@@ -42,8 +40,9 @@ class Address(NamedTuple):
 
 def is_own(vendor: str, base_url: str) -> bool:
     """Tell whether `base_url` is the own address of the cloud `vendor`."""
-    known = _HOSTS.get(vendor)
-    return bool(known and base_url.startswith("https://") and known(urls.host_of(base_url)))
+    if vendor not in _HOSTS or not base_url.startswith("https://"):
+        return False
+    return re.fullmatch(_HOSTS[vendor], urls.host_of(base_url)) is not None
 
 
 def bedrock(typed: str | None, options: Options, environ: Mapping[str, str]) -> Address:
@@ -83,10 +82,10 @@ def own_auth(vendor: str, base_url: str, patience: float, otherwise: str) -> Aut
         from ..providers import cloud_auth
 
     host = urls.host_of(base_url)
-    if vendor == "bedrock" and (found := _AWS_HOST(host)):
+    if vendor == "bedrock" and (found := re.fullmatch(_AWS_HOST, host)):
         cloud_auth.require("aws", vendor, otherwise)
         return cloud_auth.AwsAuth(found[1], patience)
-    if vendor == "azure" and (found := _AZURE_HOST(host)):
+    if vendor == "azure" and (found := re.fullmatch(_AZURE_HOST, host)):
         cloud_auth.require("azure", vendor, otherwise)
         service = "ai" if found[1] == "services.ai" else "cognitiveservices"
         return cloud_auth.EntraAuth(f"https://{service}.azure.{found[2]}/.default", patience)

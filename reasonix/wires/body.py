@@ -24,7 +24,7 @@ from .wire import Json, Target, Wire, merge
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 # An escaped backslash, a surrogate pair, or half of one.
-_ESCAPES = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
+_ESCAPES = r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)"
 _NO_SEARCH = (
     "search=True. Web search is on anthropic, gemini, vertex, openrouter, openai-responses, "
     "and on openai and azure at their own addresses."
@@ -115,7 +115,7 @@ def encode(body: Json) -> bytes:
     with _as_config_error():
         text = _encode(body)
     if "\\ud" in text:  # Vendors refuse half a pair, as in a file name that is not UTF-8.
-        text = _ESCAPES.sub(lambda found: "\\ufffd" if found[1] else found[0], text)
+        text = re.sub(_ESCAPES, lambda found: "\\ufffd" if found[1] else found[0], text)
     return text.encode()
 
 

@@ -26,7 +26,7 @@ C = TypeVar("C", ToolCall, InvalidToolCall)
 UNANSWERED = "This call was not run."
 GO_ON = "Go on from where you stopped, without repeating anything."
 
-_TEXTUAL = re.compile(r"text/|application/(.*\+)?(json|xml|yaml|toml)$").match
+_TEXTUAL = r"text/|application/(.*\+)?(json|xml|yaml|toml)$"
 
 
 def repair(
@@ -68,7 +68,7 @@ def _with_true_parts(message: Message, takes_text_files: bool) -> Message:
 
 
 def is_text_file(part: Attachment) -> bool:
-    textual = _TEXTUAL(part.media_type or "") is not None
+    textual = re.match(_TEXTUAL, part.media_type or "") is not None
     return isinstance(part, File) and part.data is not None and textual
 
 
