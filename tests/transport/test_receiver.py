@@ -55,6 +55,19 @@ def test_silence_ends_a_read_that_blocks(raw_server, tls, start, scheme):
     assert "Timeouts(idle=" in str(seen.error) and server.ended.wait(PATIENCE)
 
 
+def test_a_body_goes_on_after_its_head_has_said_close(raw_server, start):
+    def serve(sock):
+        head = CHUNKED.replace(b"\r\n\r\n", b"\r\nConnection: close\r\n\r\n")
+        answers(head + chunk(delta(content="a")))(sock)
+        go_on.wait(PATIENCE)
+        sock.sendall(chunk(delta("stop", content="b")) + chunk(b""))
+
+    go_on = threading.Event()
+    stream, _ = start(raw_server(serve).connect(timeouts=TIMEOUTS))
+    go_on.set()
+    assert Seen(stream).reply.text == "ab"
+
+
 def test_a_process_that_was_paused_gets_to_read_what_has_come(server, start):
     go_on = threading.Event()
     server.play(["a", pause(go_on), "b"])
