@@ -13,7 +13,7 @@ import requests
 
 import reasonix
 from reasonix.testing import ScriptedServer, cut, hang, pause, raw
-from reasonix.transport import body, client, exchange, handoff, reader
+from reasonix.transport import body, handoff, reader
 from reasonix.transport.handoff import CAPACITY, Handoff
 
 from ..observe import PATIENCE, Seen, eventually, our_threads
@@ -146,16 +146,6 @@ def test_keep_alives_do_not_prolong_the_wait_for(server, monkeypatch, last):
     server.play(script)
     assert server.connect().complete("hi").text == "hello"
     assert server.disconnected.wait(PATIENCE)
-
-
-@pytest.fixture
-def exchanges(monkeypatch):
-    """The exchanges that are made, so that a test can let a deadline pass when it chooses."""
-    made = []
-    monkeypatch.setattr(
-        client, "Exchange", lambda *a: made.append(exchange.Exchange(*a)) or made[-1]
-    )
-    return made
 
 
 def test_a_deadline_after_the_end_mark_is_no_error(server, monkeypatch, exchanges):

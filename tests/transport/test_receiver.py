@@ -8,7 +8,7 @@ import pytest
 
 import reasonix
 from reasonix.testing import hang, pause, raw
-from reasonix.transport import client, exchange, receiver
+from reasonix.transport import receiver
 
 from ..observe import PATIENCE, Seen, eventually
 from ..sockets import CHUNKED, answers, chunk, delta
@@ -17,18 +17,14 @@ TIMEOUTS = reasonix.Timeouts(idle=999, total=None)
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start(exchanges):
     """Starts a stream, takes its first chunk, and waits until its reader waits for more."""
-    made = []
-    monkeypatch.setattr(
-        client, "Exchange", lambda *a: made.append(exchange.Exchange(*a)) or made[-1]
-    )
 
     def start(provider):
         stream = provider.stream("hi")
         next(stream)
-        eventually(lambda: made[-1]._attempt.idle_at < math.inf)
-        return stream, made[-1]
+        eventually(lambda: exchanges[-1]._attempt.idle_at < math.inf)
+        return stream, exchanges[-1]
 
     return start
 
