@@ -11,7 +11,7 @@ import struct
 import sys
 import time
 
-from .harness import TOKEN, medians, report, serving
+from .harness import TOKEN, in_turns, medians, report, serving
 
 COUNT, SIZE, PER_REQUEST = 10_000, 1536, 2048
 
@@ -46,7 +46,7 @@ def cpu_seconds(client, url):
 
 def run(_=None):
     with serving(sys.executable, "-m", "benchmarks.embed") as (url, _):
-        ours, theirs = medians(cpu_seconds, ["reasonix", "openai"], f"{url}/v1")
+        ours, theirs = medians(in_turns(cpu_seconds, ["reasonix", "openai"], f"{url}/v1"))
     figures = f"reasonix {ours:.2f} s, openai {theirs:.2f} s"
     report(f"CPU for {COUNT:,} vectors of {SIZE:,}", figures, ours / theirs, at_most=1)
 

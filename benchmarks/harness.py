@@ -55,9 +55,12 @@ def in_process(function, *args):
     return json.loads(output.splitlines()[-1])  # litellm prints advice of its own.
 
 
-def medians(function, clients, *args, rounds=ROUNDS):
-    """Measure the clients in turn, so that a slow minute costs them all alike."""
-    runs = [[in_process(function, client, *args) for client in clients] for _ in range(rounds)]
+def in_turns(function, clients, *args, rounds=ROUNDS):
+    """Measure the clients in turn, so that a slow minute costs them all alike. A row a round."""
+    return [[in_process(function, client, *args) for client in clients] for _ in range(rounds)]
+
+
+def medians(runs):
     return [statistics.median(column) for column in zip(*runs)]
 
 

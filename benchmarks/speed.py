@@ -11,7 +11,7 @@ import time
 import urllib.request
 
 from . import clients
-from .harness import in_process, report
+from .harness import in_process, in_turns, medians, report
 
 MANY_ROUNDS = 15
 
@@ -33,8 +33,8 @@ def cpu_per_chunk(client, url, streams, calls, chunks, rate=None):
 
 
 def _compare(measure, names, target, *args):
-    runs = [[in_process(cpu_per_chunk, name, *args) for name in names] for _ in range(MANY_ROUNDS)]
-    costs = map(statistics.median, zip(*runs))
+    runs = in_turns(cpu_per_chunk, names, *args, rounds=MANY_ROUNDS)
+    costs = medians(runs)
     figures = ", ".join(f"{name} {cost:.1f} us" for name, cost in zip(names, costs))
     _report_ratios(measure, figures, [run[0] / run[1] for run in runs], target)
 
@@ -77,7 +77,7 @@ def cold(url):
         return float(then) - start, int(peak) / 1024
 
     runs = [[*measure("reasonix"), *measure("openai")] for _ in range(3 * MANY_ROUNDS)]
-    seconds, peak, their_seconds, their_peak = map(statistics.median, zip(*runs))
+    seconds, peak, their_seconds, their_peak = medians(runs)
     figures = f"reasonix {seconds:.3f} s, openai {their_seconds:.3f} s"
     _report_ratios("Cold process to first chunk", figures, [run[0] / run[2] for run in runs], 0.3)
     report(
