@@ -40,13 +40,15 @@ class Stop:
 
     def send_soon(self) -> None:
         if self._once.acquire(blocking=False):
-            thread = threading.Thread(target=self.send, name="reasonix-stop", daemon=True)
+            thread = threading.Thread(
+                target=self.send, args=[PATIENCE], name="reasonix-stop", daemon=True
+            )
             with contextlib.suppress(RuntimeError):  # The generation then ends with its hold.
                 thread.start()
 
-    def send(self, seconds: float | None = None) -> None:
+    def send(self, seconds: float) -> None:
         terms = Terms(pace=_OneTry(), relay=OnThisThread())
-        cancel = Deadlines(threading.Event(), terms, PATIENCE if seconds is None else seconds)
+        cancel = Deadlines(threading.Event(), terms, seconds)
         path, headers, pause = protocol.STOP, self._headers, 0.0
         # A forked child must leave its parent's streams alone.
         while self in _pending and self._pid == os.getpid() and not cancel.wait(pause):
