@@ -18,12 +18,13 @@ from reasonix.broker import Broker
 from reasonix.broker.stores import open_store
 from reasonix.config import file
 from reasonix.doors import signatures
-from reasonix.prices import Billed, priced
-from reasonix.testing import ScriptedProvider
+from reasonix.testing import ScriptedProvider, cut, raw
 
 from .agent import test_stored
 from .codec.test_tagged import VALUES
 from .observe import PDF, PNG, VENDORS, Seen
+from .wires.replay import sse
+from .wires.test_outcomes import claude_usage
 
 FORMATS = Path(__file__).with_name("formats")
 CONVERSATION = (FORMATS / "conversation-1.json").read_text()
@@ -125,13 +126,19 @@ def test_pickles_of_version_1_get_the_later_fields_at_their_defaults():
     assert (timeouts, retry) == (reasonix.Timeouts(idle=3), reasonix.Retry(attempts=2))
 
 
-def test_pickles_of_version_2():
+def test_pickles_of_version_2(server):
     stored = pickle.loads((FORMATS / "values-2.pickle").read_bytes())
     assert stored["values"] == test_stored.VALUES and stored["timeouts"].stall == 3
     kinds = [reasonix.CostLimitError, reasonix.web.UnknownRunError, reasonix.web.StoreError]
     assert list(map(type, stored["errors"])) == kinds
     assert stored["errors"][0].usage.cost == Decimal("0.25")
     # A price from the catalog keeps the rates that it does not show: here, an hour's caching.
-    usage = reasonix.Usage(10**5, cache_write_tokens=10**5)
-    billed = Billed(long_cache_write_tokens=10**5)
-    assert priced(usage, stored["listed"], billed).cost == Decimal("0.4")
+    event = claude_usage(
+        input_tokens=0,
+        output_tokens=0,
+        cache_creation_input_tokens=10**5,
+        cache_creation={"ephemeral_1h_input_tokens": 10**5},
+    )
+    server.play([raw(sse(event)), cut()])
+    reply = server.connect("anthropic", price=stored["listed"]).complete("hi")
+    assert reply.usage.cost == Decimal("0.4")

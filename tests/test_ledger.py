@@ -21,16 +21,16 @@ def model(*replies):
 
 
 def test_each_attempt_is_charged_once_however_it_ends():
-    ledger, provider = Ledger(), model("whole", ["half", cut()], ["half", hang()])
-    cancel = CallContext().child(ledger=ledger)
-    provider.complete("hi", cancel=cancel)
-    assert (ledger.usage.cost, ledger.usage.estimated) == (10, False)
-    Seen(provider.stream("hi", cancel=cancel))
-    dropped = provider.stream("hi", cancel=cancel)
+    provider = model("whole", ["half", cut()], ["half", hang()])
+    with reasonix.scope() as bill:
+        provider.complete("hi")
+        assert (bill.usage.cost, bill.usage.estimated) == (10, False)
+        Seen(provider.stream("hi"))
+        dropped = provider.stream("hi")
     next(dropped)
     dropped.close()
-    assert ledger.usage_by_model == {"scripted": Usage(20, 7)}
-    assert (ledger.usage.cost, ledger.usage.estimated) == (20, True)
+    assert bill.usage_by_model == {"scripted": Usage(20, 7)}
+    assert (bill.usage.cost, bill.usage.estimated) == (20, True)
 
 
 def test_requests_in_flight_count_against_the_cap():

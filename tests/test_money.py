@@ -9,12 +9,13 @@ from pathlib import Path
 import pytest
 
 import reasonix
-from reasonix import Price, Usage, estimate
-from reasonix.prices import Billed, priced
+from reasonix import Price, Usage
 from reasonix.testing import ScriptedProvider, call, cut, fail, finish, hang, raw, refuse
 
 from .observe import PNG, VENDORS, Seen
 from .sockets import delta
+from .wires.replay import sse
+from .wires.test_outcomes import claude_usage
 
 PRICE = Price(1, 10, cached=0.1)
 WORDS = "word " * 400
@@ -33,16 +34,21 @@ def test_a_price_is_what_was_typed():
     assert reasonix.loads(reasonix.dumps(PRICE)) == pickle.loads(pickle.dumps(PRICE)) == PRICE
 
 
+def charged(usage, price):
+    provider = ScriptedProvider(["ok", finish(usage=usage)])
+    provider.price = price
+    return provider.complete("hi").usage
+
+
 def test_cache_rates_default_to_the_input_rate():
     usage = Usage(1000, 100, cached_tokens=400, cache_write_tokens=100)
-    assert priced(usage, Price(1, 10)).cost == Decimal("0.002")
-    assert priced(usage, Price(1, 10, cached=0, cache_write=2)).cost == Decimal("0.0017")
-    assert priced(usage, Price(1, 10), Billed(batch=True)).cost == Decimal("0.001")
+    assert charged(usage, Price(1, 10)).cost == Decimal("0.002")
+    assert charged(usage, Price(1, 10, cached=0, cache_write=2)).cost == Decimal("0.0017")
 
 
 def test_cost_is_exact_whatever_the_applications_precision():
     with decimal.localcontext(decimal.Context(prec=2)):
-        one = priced(Usage(123_457), Price("1.11", 0))
+        one = charged(Usage(123_457), Price("1.11", 0))
         assert (one + one).cost == Decimal("0.27407454")
 
 
@@ -121,7 +127,7 @@ def test_an_estimate_counts_all_that_is_sent():
     assert count([reasonix.Message("user", ["hi", reasonix.Image(PNG)])]) == plain + 1500
     assert count([reasonix.Message("user", ["hi", reasonix.File(b"x" * 400)])]) == plain + 100
     assert count("hi", tools=[reasonix.Tool("f", "x" * 400)]) > plain + 100
-    assert estimate.text_tokens("\ud800") == 1
+    assert count("\ud800") == plain
 
 
 def test_counting_obeys_a_cancel():
@@ -135,11 +141,15 @@ FORMATS = Path(__file__).parent / "formats"
 
 
 @pytest.mark.parametrize("name", ["values-3.json", "values-3.pickle"])
-def test_stored_values_of_version_3_keep_their_fees_and_ids(name):
+def test_stored_values_of_version_3_keep_their_fees_and_ids(server, name):
     load = pickle.loads if name.endswith("pickle") else reasonix.loads
     price, reply, start = load((FORMATS / name).read_bytes())
     assert price == Price(1, 5, cached=0.1, cache_write=1.25, search=10)
-    assert priced(Usage(10**6), price, Billed(searches=100)).cost == 2
+    event = claude_usage(
+        input_tokens=10**6, output_tokens=0, server_tool_use={"web_search_requests": 100}
+    )
+    server.play([raw(sse(event)), cut()])
+    assert server.connect("anthropic", price=price).complete("hi").usage.cost == 2
     assert (reply.usage.cost, reply.usage.partial_cost) == (None, Decimal("0.5"))
     assert (reply.response_id, reply.stop_sequence, reply.context_tokens) == ("msg_1", "END", 0)
     assert start == reasonix.ToolCallStart("a", "screenshot", toolset="computer")

@@ -1,6 +1,8 @@
 """Messages, attachments, requests and OpenAI-style dicts."""
 
 import base64
+import subprocess
+import sys
 
 import attrs
 import pytest
@@ -17,8 +19,7 @@ from reasonix import (
     ToolCall,
     Usage,
 )
-from reasonix.attachments import attach
-from reasonix.request import make_request
+from reasonix.testing import ScriptedProvider
 
 from .observe import PDF, PNG
 
@@ -49,9 +50,16 @@ def test_a_path_is_read_when_the_part_is_made(tmp_path):
     assert (file.name, file.data) == ("misnamed.jpg", PNG)
 
 
-def test_attach_tells_images_from_documents():
-    sources = [PNG, PDF, "https://pictures.test/a.png?size=2", "HTTPS://papers.test/1234"]
-    assert [type(attach(source)) for source in sources] == [Image, File, Image, File]
+def test_attach_tells_images_from_documents(server, tmp_path):
+    server.play("seen")
+    (tmp_path / "a").write_bytes(PNG)
+    (tmp_path / "b").write_bytes(PDF)
+    urls = "https://pictures.test/a.png?size=2", "HTTPS://papers.test/1234"
+    flags = [f"--attach={source}" for source in (tmp_path / "a", tmp_path / "b", *urls)]
+    command = [sys.executable, "-m", "reasonix", "ask", "-m", "anthropic/m", *flags, "Look."]
+    subprocess.run([*command, "--base-url", server.url], check=True, input=b"")
+    blocks = server.requests[0].json["messages"][0]["content"]
+    assert [b["type"] for b in blocks if b["type"] != "text"] == ["image", "document"] * 2
 
 
 def test_a_text_file_is_known_by_its_content(tmp_path):
@@ -68,8 +76,14 @@ def test_a_request_keeps_a_copy_of_its_dicts():
     assert request.extra == {"nested": {"n": 1}}
 
 
+def sent(request, **settings):
+    provider = ScriptedProvider("ok")
+    provider.complete(request, **settings)
+    return provider.requests[0]
+
+
 def test_keywords_replace_a_requests_own_settings():
-    request = make_request(Request("hi", temperature=1, stop="."), {"temperature": 0})
+    request = sent(Request("hi", temperature=1, stop="."), temperature=0)
     assert (request.temperature, request.stop) == (0, (".",))
 
 
@@ -140,8 +154,8 @@ def with_part(part):
         (lambda: Request({"role": "user"}), "must be a list"),
         (lambda: Request(["hi"]), r"expected a message, got str\. Write Message\("),
         (lambda: Request("hi", tools=[print]), "an Agent runs functions"),
-        (lambda: make_request("hi", {"output": int}), r"\.run\(prompt, output="),
-        (lambda: make_request("hi", {"system": "Be brief."}), r'Message\("system"'),
+        (lambda: sent("hi", output=int), r"\.run\(prompt, output="),
+        (lambda: sent("hi", system="Be brief."), r'Message\("system"'),
         (lambda: Request([{"role": "user", "contnet": "hi"}]), "contnet"),
         (lambda: Request([{"role": 1}]), "must be a str"),
         (lambda: Request([{"role": "assistant", "tool_calls": [{"function": {}}]}]), "needs an id"),
@@ -157,7 +171,7 @@ def with_part(part):
         (lambda: Request("hi", temperature="0"), "temperature"),
         (lambda: Request("hi", max_tokens=1.5), "max_tokens"),
         (lambda: Request("hi", schema=int), "dicts"),
-        (lambda: make_request("hi", {"max_token": 1}), "Did you mean 'max_tokens'"),
+        (lambda: sent("hi", max_token=1), "Did you mean 'max_tokens'"),
     ],
 )
 def test_a_wrong_value_is_refused_with_its_cause(make, said):
@@ -179,5 +193,5 @@ def test_a_wrong_value_is_refused_with_its_cause(make, said):
 )
 def test_only_a_vendors_field_is_advised_into_extra(name, advice):
     with pytest.raises(ConfigError) as caught:
-        make_request("hi", {name: 1})
+        sent("hi", **{name: 1})
     assert advice in str(caught.value) and "extra" not in str(caught.value)

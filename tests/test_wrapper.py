@@ -1,6 +1,7 @@
 """Providers that call other providers: what is forwarded, and who is charged."""
 
 import pickle
+import threading
 from decimal import Decimal
 
 import attrs
@@ -9,8 +10,6 @@ import pytest
 import reasonix
 from reasonix import Agent, Done, Message, Price, Reply, Text, Usage, Wrapper
 from reasonix.broker import Broker
-from reasonix.context import CallContext
-from reasonix.ledger import Ledger
 from reasonix.providers.provider import addresses_of
 from reasonix.testing import ScriptedProvider, call, cut, hang
 
@@ -99,18 +98,18 @@ def test_each_call_is_charged_once_under_the_name_that_made_it(script, charges, 
 @pytest.mark.parametrize("script", [forwards, relays])
 @pytest.mark.parametrize("end", ["cut", "close", "cancel"])
 def test_a_turn_that_ends_early_is_charged_once(script, end):
-    ledger = Ledger()
-    context = CallContext().child(ledger=ledger)
+    cancel = threading.Event()
     inner = model(["half", cut() if end == "cut" else "more", hang()])
-    stream = Wrapper(Own(inner, script)).stream("hi", cancel=context)
+    with reasonix.scope() as bill:
+        stream = Wrapper(Own(inner, script)).stream("hi", cancel=cancel)
     next(stream)
     if end == "close":
         stream.close()
     else:
         if end == "cancel":
-            context.set()
-        assert Seen(stream).error.usage == ledger.usage
-    assert list(ledger.usage_by_model) == ["scripted"] and ledger.usage.cost == 5
+            cancel.set()
+        assert Seen(stream).error.usage == bill.usage
+    assert list(bill.usage_by_model) == ["scripted"] and bill.usage.cost == 5
 
 
 def test_a_wrappers_canned_answer_is_free():
@@ -127,17 +126,18 @@ def test_a_cost_that_is_unknown_inside_is_not_made_up_outside():
 
 
 def test_a_wrapper_forwards_everything(monkeypatch):
-    inner, closed, ledger = model("ok"), [], Ledger()
+    inner, closed = model("ok"), []
     monkeypatch.setattr(inner, "close", lambda: closed.append(True))
     with Wrapper(inner) as wrapper:
         assert (wrapper.name, wrapper.price, wrapper.context_window) == ("scripted", PRICE, 5000)
         assert (wrapper.provider, wrapper.complete("hi").text) == (inner, "ok")
         assert wrapper.models() == inner.models()
         assert wrapper.count_tokens("hi") == inner.count_tokens("hi")
-        made = wrapper.embed(["a", "b"], cancel=CallContext().child(ledger=ledger))
+        with reasonix.scope() as bill:
+            made = wrapper.embed(["a", "b"])
     assert made == inner.embed(["a", "b"]) and closed == [True]
-    assert ledger.usage_by_model == {"scripted": made.usage}
-    assert ledger.usage.cost == made.usage.cost == Decimal(made.usage.input_tokens)
+    assert bill.usage_by_model == {"scripted": made.usage}
+    assert bill.usage.cost == made.usage.cost == Decimal(made.usage.input_tokens)
 
 
 def test_a_subclass_overrides_what_it_needs(server):

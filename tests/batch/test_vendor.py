@@ -247,3 +247,10 @@ def test_a_cap_counts_a_search_and_refuses_one_whose_fee_is_unknown(batch, servi
     with pytest.raises(reasonix.CostLimitError, match=r"estimated at \$3\."):
         list(run_many(agent, rows, journal=tmp_path / "j", vendor_batch=True, max_cost=2))
     assert service.jobs == []
+
+
+def test_cached_tokens_are_at_half_price_too(service, tmp_path):
+    service.play(["ok", finish(usage=Usage(1000, 100, cached_tokens=400, cache_write_tokens=100))])
+    agent = Agent(service.connect("anthropic", price=Price(1, 10)))
+    (outcome,) = run_many(agent, ["a"], journal=tmp_path / "journal", vendor_batch=True)
+    assert outcome.result.usage.cost == Decimal("0.001")

@@ -1,8 +1,6 @@
 """Providers for the tests of routing."""
 
 from reasonix import Price
-from reasonix.context import CallContext
-from reasonix.ledger import Ledger
 from reasonix.testing import ScriptedProvider
 
 #: A token costs a dollar.
@@ -17,8 +15,3 @@ def model(name, *replies, price=None):
 
 def asked(*scripts):
     return [len(script.requests) for script in scripts]
-
-
-def with_ledger(max_cost=None):
-    ledger = Ledger(max_cost)
-    return ledger, CallContext().child(ledger=ledger)

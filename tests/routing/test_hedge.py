@@ -11,7 +11,7 @@ from reasonix.testing import hang, pause, raw, refuse
 
 from ..observe import PATIENCE, Seen, eventually, our_threads, set_after
 from ..sockets import until_closed
-from .models import DOLLAR, asked, model, with_ledger
+from .models import DOLLAR, asked, model
 
 TOKEN = "sk-test-0123456789abcdef"
 #: What "hi" is estimated at.
@@ -26,13 +26,14 @@ def after(server, *steps):
 def test_the_first_to_speak_wins_and_the_loser_is_closed_and_charged_once(serve, silence):
     slow = serve(silence)
     members = [slow.connect(price=DOLLAR), model("b", after(slow, "fast"), price=DOLLAR)]
-    pool, (ledger, cancel) = Pool(members, hedge=0.01), with_ledger()
-    stream = pool.stream("hi", cancel=cancel)
+    pool = Pool(members, hedge=0.01)
+    with reasonix.scope() as bill:
+        stream = pool.stream("hi")
     assert slow.disconnected.wait(PATIENCE)  # Before the caller has read anything.
     reply = Seen(stream).reply
     eventually(lambda: "reasonix-hedge" not in our_threads())
-    assert ledger.usage_by_model == {"openai/scripted": INPUT, "b": Usage(10, 5)}
-    assert (reply.text, reply.provider, reply.usage) == ("fast", "b", ledger.usage)
+    assert bill.usage_by_model == {"openai/scripted": INPUT, "b": Usage(10, 5)}
+    assert (reply.text, reply.provider, reply.usage) == ("fast", "b", bill.usage)
     assert (reply.usage.cost, reply.usage.estimated) == (20, True)
     assert not any(state.resting for state in member_states(pool))
 
@@ -52,9 +53,9 @@ def test_a_prompt_answer_starts_no_hedge_and_a_failure_does_not_wait_for_one():
 
 def test_a_hedge_that_fails_gives_way_to_the_next():
     pool = Pool([model("a", hang()), model("b", refuse(503)), model("c", "c")], hedge=0.01)
-    ledger, cancel = with_ledger()
-    assert pool.complete("hi", cancel=cancel).text == "c"
-    assert sorted(ledger.usage_by_model) == ["a", "c"]
+    with reasonix.scope() as bill:
+        assert pool.complete("hi").text == "c"
+    assert sorted(bill.usage_by_model) == ["a", "c"]
 
 
 def test_a_hedge_that_is_refused_does_not_end_the_first(serve):
@@ -113,12 +114,12 @@ def test_a_loser_that_ignores_its_cancel_holds_nobody_and_is_closed_later():
             finally:
                 closed.set()
 
-    ledger, cancel = with_ledger()
     pool = Pool([Deaf(), model("b", [pause(entered), "b"])], hedge=0)
-    assert pool.complete("hi", cancel=cancel).text == "b" and not closed.is_set()
+    with reasonix.scope() as bill:
+        assert pool.complete("hi").text == "b" and not closed.is_set()
     go.set()
     assert closed.wait(PATIENCE) and eventually(lambda: "reasonix-hedge" not in our_threads())
-    assert ledger.usage_by_model["Deaf"] == INPUT
+    assert bill.usage_by_model["Deaf"] == INPUT
 
 
 def test_a_foreign_exception_reaches_the_caller_and_closes_the_other(serve):

@@ -16,7 +16,7 @@ from reasonix.testing import call, cut, fail, hang, pause, raw, refuse, reset, t
 
 from ..observe import PATIENCE, Seen, set_after
 from ..sockets import answers, free_port
-from .models import DOLLAR, asked, model, with_ledger
+from .models import DOLLAR, asked, model
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -245,44 +245,45 @@ def test_balance_asks_the_least_busy_and_takes_turns_among_equals():
 def test_a_dropped_stream_closes_without_a_collection_and_is_charged(serve, hedge):
     server = serve(["half", hang()])
     pool = Pool([model("a", refuse(503)), server.connect()], hedge=hedge)
-    ledger, cancel = with_ledger()
     gc.disable()
     try:
-        pool.stream("hi", cancel=cancel)
+        with reasonix.scope() as bill:
+            pool.stream("hi")
         assert server.disconnected.wait(PATIENCE)
     finally:
         gc.enable()
-    assert ledger.usage_by_model["openai/scripted"].estimated
+    assert bill.usage_by_model["openai/scripted"].estimated
     assert [state.in_flight for state in member_states(pool)] == [0, 0]
 
 
 @pytest.mark.parametrize("inner", ["pool", "cache"])
 def test_a_cancel_says_what_it_cost_inside_a_pool_or_a_cache(serve, tmp_path, inner):
-    served_by, (ledger, cancel) = serve(["half", hang()]).connect(), with_ledger()
+    served_by, cancel = serve(["half", hang()]).connect(), threading.Event()
     member = Pool([served_by]) if inner == "pool" else reasonix.Cached(served_by, tmp_path / "c")
-    stream = Pool([member]).stream("hi", cancel=cancel)
+    with reasonix.scope() as bill:
+        stream = Pool([member]).stream("hi", cancel=cancel)
     cancel.set()
-    assert Seen(stream).error.usage == ledger.usage == Usage(5, 1)
+    assert Seen(stream).error.usage == bill.usage == Usage(5, 1)
 
 
 @pytest.mark.parametrize("read", [0, 1])
 def test_a_cancel_after_the_first_chunk_says_what_it_cost(serve, read):
-    server = serve(["half", hang()])
-    ledger, cancel = with_ledger()
-    stream = Pool([model("a", cut()), server.connect()]).stream("hi", cancel=cancel)
+    server, cancel = serve(["half", hang()]), threading.Event()
+    with reasonix.scope() as bill:
+        stream = Pool([model("a", cut()), server.connect()]).stream("hi", cancel=cancel)
     shown = [next(stream).text for _ in range(read)]
     cancel.set()
     error = Seen(stream).error
     assert isinstance(error, reasonix.CancelledError) and error.partial.text == "".join(shown)
-    assert error.usage == ledger.usage and len(ledger.usage_by_model) == 2
+    assert error.usage == bill.usage and len(bill.usage_by_model) == 2
     assert server.disconnected.wait(PATIENCE)
 
 
 def test_usage_names_the_member_and_the_reply_has_what_the_others_cost():
     pool = Pool([model("a", cut(), price=DOLLAR), model("b", "b", price=DOLLAR)], name="fast")
-    ledger, cancel = with_ledger()
-    reply = pool.complete("hi", cancel=cancel)
-    assert ledger.usage_by_model == {"a": Usage(5), "b": Usage(10, 5)}
+    with reasonix.scope() as bill:
+        reply = pool.complete("hi")
+    assert bill.usage_by_model == {"a": Usage(5), "b": Usage(10, 5)}
     assert (reply.provider, reply.usage.cost, reply.usage.estimated) == ("b", 20, True)
     alone = pool.complete("hi").usage
     assert (pool.name, alone.cost, alone.estimated) == ("fast", 15, False)
@@ -290,7 +291,8 @@ def test_usage_names_the_member_and_the_reply_has_what_the_others_cost():
 
 def test_a_cap_that_a_cut_member_reached_stops_the_next():
     pool = Pool([model("a", cut(), price=DOLLAR), model("b", "b", price=DOLLAR)])
-    error = Seen(lambda: pool.stream("hi", cancel=with_ledger(max_cost=5)[1])).error
+    with reasonix.scope(max_cost=5):
+        error = Seen(lambda: pool.stream("hi")).error
     assert isinstance(error, reasonix.CostLimitError) and error.usage.cost == 5
     assert asked(*pool.members) == [1, 0]
 
@@ -353,10 +355,10 @@ def test_embeddings_move_only_to_the_same_model(serve):
         Pool(members).embed("text")
     assert asked(down, other) == [4, 0]
     pool = Pool([*members, same.connect("openai/small")])
-    ledger, cancel = with_ledger()
-    made = [pool.embed(["a", "b"], cancel=cancel) for _ in range(2)]
+    with reasonix.scope() as bill:
+        made = [pool.embed(["a", "b"]) for _ in range(2)]
     assert len(made[0].vectors) == 2 and asked(down, other, same) == [5, 0, 2]
-    assert ledger.usage_by_model == {"openai/small": made[0].usage + made[1].usage}
+    assert bill.usage_by_model == {"openai/small": made[0].usage + made[1].usage}
 
 
 def test_the_next_member_embeds_only_the_texts_that_are_not_paid_for(serve):

@@ -4,7 +4,6 @@ import pytest
 import responses
 
 import reasonix as rx
-from reasonix.routing.pool import member_states
 from reasonix.testing import ScriptedProvider
 
 URL = "http://127.0.0.1:9/v1"
@@ -22,7 +21,9 @@ def test_it_is_not_retried_and_no_other_member_or_fallback_is_asked(vendor):
         rx.Agent(pool, fallback=[spare]).run("Hello")
     assert caught.value.code == "user_budget_spent"
     assert refused.call_count == 1 and not spare.requests
-    assert not any(member.resting for member in member_states(pool))
+    with pytest.raises(rx.RateLimitError):  # Had the member been rested, the spare would answer.
+        pool.complete("Hello")
+    assert refused.call_count == 2 and not spare.requests
 
 
 @responses.activate

@@ -10,7 +10,6 @@ import pytest
 import requests
 
 import reasonix
-from reasonix.context import CallContext
 from reasonix.testing import ScriptedServer, hang, pause, raw, refuse
 
 from ..observe import PATIENCE, Seen, eventually, our_threads, set_after
@@ -118,7 +117,9 @@ def deaf_url():
 
 def test_cancel_while_connecting(deaf_url):
     provider = reasonix.connect("openai/m", base_url=deaf_url, timeouts=reasonix.Timeouts(None))
-    assert_cancelled(lambda: provider.stream("hi", cancel=CallContext(threading.Event(), 0.3)))
+    cancel = threading.Event()
+    threading.Timer(0.3, cancel.set).start()  # A connection that hangs gives no sign to wait for.
+    assert_cancelled(lambda: provider.stream("hi", cancel=cancel))
 
 
 def test_connecting_times_out_and_is_retried(deaf_url):

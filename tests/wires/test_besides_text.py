@@ -9,8 +9,7 @@ import pytest
 import reasonix
 from reasonix import Citation, File, Image, Logprob, Message, Tool
 from reasonix.broker import Broker
-from reasonix.testing import ScriptedProvider
-from reasonix.testing.steps import call, cite, image, think, token
+from reasonix.testing import ScriptedProvider, call, cite, image, think, token
 
 from ..observe import PNG, VENDORS
 from .replay import replay, sse

@@ -14,9 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reasonix
-from reasonix.testing import call, finish, say, think
+from reasonix.testing import call, cite, finish, image, say, think, token
 from reasonix.testing.speakers import SPEAKERS
-from reasonix.testing.steps import cite, image, token
 
 from ..observe import PNG
 from .replay import cuts, places, replay, sse
