@@ -13,7 +13,7 @@ import attrs
 from .. import observe
 from ..codec import dumps
 from ..doors import DOORS, models
-from ..doors.intake import taken_by
+from ..doors.intake import NotAllowedError, taken_by
 from ..doors.messages import MessagesDoor
 from ..doors.route import CountRoute, EmbedRoute, HTTPError, Route, StreamRoute, invalid
 from ..errors import ConfigError, DeadlineError, ProtocolError, ReasonixError
@@ -199,6 +199,11 @@ class RequestHandler(ClientConnection):
                 route = self._route_class(body, self.request_headers)
                 del body
                 route.fit(self._provider(route.model, token), self._parts.allowed_extra)
+        except NotAllowedError as error:
+            raise invalid(
+                f"the broker does not pass on {error.what}. Its operator can allow that with "
+                f"--allow-extra {error.name:.60}."
+            ) from None
         except (ConfigError, ProtocolError) as error:
             raise invalid(error) from None
         self.response_headers |= route.response_headers

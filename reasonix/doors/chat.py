@@ -16,7 +16,7 @@ from ..results import Reply, Usage
 from ..wires.wire import Json
 from . import signatures
 from .door import TurnDoor, logprobs_of, objects, quoted, schema_of, url_citation, with_cache_marks
-from .intake import SAMPLING, Intake, not_allowed, other_fields
+from .intake import SAMPLING, Intake, NotAllowedError, other_fields
 from .route import HTTPError
 
 
@@ -78,7 +78,7 @@ def _read_other_fields(asked: Json, intake: Intake) -> bool:
     search = False
     for name, value in other_fields(asked, _READ_HERE):
         if name == "n":
-            raise ConfigError("the broker gives one choice: n must be 1")
+            raise ConfigError("this endpoint gives one choice: n must be 1")
         if name == "user":
             intake.ignore(name)
         elif name in SAMPLING:
@@ -90,12 +90,12 @@ def _read_other_fields(asked: Json, intake: Intake) -> bool:
         elif name in _DISPENSABLE:
             intake.ignore(name)
         elif name != "web_search_options":
-            raise not_allowed(f"the field {name!r:.60}", name)
+            raise NotAllowedError(f"the field {name!r:.60}", name)
         elif "search" in intake.allowed:
             intake.ignore_rest(field(asked, name, dict, {}), (), name)
             search = True
         else:
-            raise not_allowed(f"the field {name!r}", "search")
+            raise NotAllowedError(f"the field {name!r}", "search")
     return search
 
 

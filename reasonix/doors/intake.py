@@ -68,11 +68,13 @@ _BETAS_OF = {
 }
 
 
-def not_allowed(what: str, name: str) -> ConfigError:
-    return ConfigError(
-        f"the broker does not pass on {what}. Its operator can allow that with --allow-extra "
-        f"{name:.60}."
-    )
+class NotAllowedError(Exception):
+    """A request has `what`, which needs `name` to be allowed. The door's caller words the 400."""
+
+    def __init__(self, what: str, name: str) -> None:
+        super().__init__(what, name)
+        self.what = what
+        self.name = name
 
 
 def allows_beta(beta: object, allowed: Collection[str]) -> bool:
@@ -97,7 +99,7 @@ def check_request(request: Request, allowed: Collection[str]) -> None:
         needed.append("context_management")
     for name in needed:
         if name not in allowed:
-            raise not_allowed(f"the field {name!r:.60}", name)
+            raise NotAllowedError(f"the field {name!r:.60}", name)
 
 
 def _only_clears(management: object) -> bool:
@@ -197,7 +199,7 @@ class Intake:
     def require(self, what: str, name: str) -> None:
         """Refuse `what`, unless the operator allows `name` and the vendor has this protocol."""
         if name not in self.allowed:
-            raise not_allowed(what, name)
+            raise NotAllowedError(what, name)
         if self.vendor is None:
             raise ConfigError(f"this model cannot take {what}: it speaks another protocol")
 

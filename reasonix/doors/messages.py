@@ -34,7 +34,7 @@ from .door import (
     unsupported,
     whole_calls,
 )
-from .intake import Intake, allows_beta, not_allowed, other_fields
+from .intake import Intake, NotAllowedError, allows_beta, other_fields
 from .route import CountRoute, HTTPError
 
 
@@ -175,7 +175,7 @@ def _tools(given: list[Json], intake: Intake) -> tuple[list[Tool], bool]:
             intake.require(what, "tools")
             intake.add_tool(tool)
         elif "search" not in intake.allowed:
-            raise not_allowed(what, "search")
+            raise NotAllowedError(what, "search")
         elif intake.vendor is not None:
             intake.add_tool(tool)
         else:

@@ -97,7 +97,7 @@ def _read_request(asked: Json, toolset: Toolset, intake: Intake) -> Request:
 def _read_other_fields(asked: Json, intake: Intake) -> None:
     if field(asked, "previous_response_id", str, "").startswith(ID_PREFIX):
         raise ConfigError(
-            "the broker stores no responses: leave previous_response_id out, and send the whole "
+            "this endpoint stores no responses: leave previous_response_id out, and send the whole "
             "conversation as input"
         )
     intake.sort(other_fields(asked, _READ_HERE), hints=_HINTS, powers=_POWERS)
@@ -107,7 +107,7 @@ def _check_results(messages: list[Message]) -> None:
     """Refuse a result whose call only the vendor has stored: the wires would drop it."""
     calls = {call.id for message in messages for call in calls_of(message)}
     if any(message.role == "tool" and message.tool_call_id not in calls for message in messages):
-        raise ConfigError("through the broker, a tool's output needs its call in the same input")
+        raise ConfigError("a tool's output needs its call in the same input")
 
 
 def _choice(asked: Json, toolset: Toolset, intake: Intake) -> tuple[list[Tool], str | None]:
@@ -131,7 +131,7 @@ def _choice(asked: Json, toolset: Toolset, intake: Intake) -> tuple[list[Tool], 
     elif toolset.search:  # No other wire can be made to search.
         intake.ignore("tool_choice")
     else:
-        raise ConfigError(f"tool_choice asks for {name!r:.40}, which the broker does not pass on")
+        raise ConfigError(f"tool_choice asks for {name!r:.40}, which this endpoint does not pass on")
     return tools, None
 
 
@@ -217,7 +217,7 @@ class _AssistantItems:
             content = required(item, "encrypted_content")
             self._layout.append({"with": {"type": kind, "encrypted_content": content}})
         elif kind == "item_reference":
-            raise ConfigError("the broker stores no items: send each one whole, with store=false")
+            raise ConfigError("this endpoint stores no items: send each one whole, with store=false")
         else:
             raise unsupported("an input item", kind)
 

@@ -7,7 +7,8 @@ For each request, the server
 3. calls the provider, as the route's base class says: for a turn, embeddings or a count;
 4. sends what the route makes of the result.
 
-Steps 1 and 2 may raise `HTTPError`. A `ConfigError` or `ProtocolError` there is a 400.
+Steps 1 and 2 may raise `HTTPError`. A `ConfigError`, `ProtocolError` or `intake.NotAllowedError`
+there is a 400. Messages do not say who serves: a broker does, and so does `http_client`.
 """
 
 from __future__ import annotations
@@ -69,7 +70,7 @@ def user_in(asked: Mapping[str, Any]) -> object:
 class Route(abc.ABC):
     """One request in one protocol. The names in the request's `headers` ignore letter case."""
 
-    #: The model's name at the broker.
+    #: The model's name at the server.
     model: str
     #: The end user that the body names, unchecked.
     user: object = None
@@ -99,7 +100,7 @@ class StreamRoute(Route):
 
     request: Request
     streams = True
-    #: Sent after `heartbeat_seconds` of silence, or the broker's interval if that is shorter.
+    #: Sent after `heartbeat_seconds` of silence, or the server's interval if that is shorter.
     #: It may come before the bytes of `opened`.
     heartbeat = b": heartbeat\n\n"
     heartbeat_seconds = math.inf

@@ -15,7 +15,7 @@ from typing import Any
 from ..chunks import Chunk, Done
 from ..context import CallContext
 from ..doors import DOORS
-from ..doors.intake import SAFE_EXTRA
+from ..doors.intake import SAFE_EXTRA, NotAllowedError
 from ..doors.route import CountRoute, EmbedRoute, HTTPError, Route, StreamRoute
 from ..errors import CancelledError, ConfigError, ProtocolError, ReasonixError
 from ..providers.http import HTTPProvider
@@ -36,7 +36,6 @@ _VENDORS_OWN = {
     "store", "service_tier", "prediction", "prompt_cache_retention", "prompt_cache_options",
     "web_search_options",
 }  # fmt: skip
-_BROKERS_WORDS = "the broker does not pass on "
 
 
 def answer(call: SDKCall, name: str, provider: Provider, scoped: CallContext) -> Any:
@@ -69,12 +68,10 @@ def _read(door: type[Route], call: SDKCall, provider: Provider) -> Route:
     try:
         route = door(call.request.read(), call.request.headers)
         route.fit(provider, _allowed(call, provider))
-    except (ConfigError, ProtocolError) as error:
-        said = str(error)
-        if said.startswith(_BROKERS_WORDS):
-            what = said.removeprefix(_BROKERS_WORDS).rpartition(". Its operator")[0]
-            said = f"{what} cannot be passed on to {provider.name}"
-        raise ConfigError(said.replace("the broker", "a routed model")) from None
+    except NotAllowedError as error:
+        raise ConfigError(f"{error.what} cannot be passed on to {provider.name}") from None
+    except ProtocolError as error:  # The request is at fault, not the provider.
+        raise ConfigError(str(error)) from None
     return route
 
 

@@ -94,6 +94,20 @@ def test_an_unknown_field_reaches_only_a_model_of_the_same_protocol(server, home
     assert "broker" not in str(raised.value) and "allow-extra" not in str(raised.value)
 
 
+@pytest.mark.parametrize(
+    "fields, said",
+    [
+        ({"n": 2}, "this endpoint gives one choice: n must be 1"),
+        ({"the broker": 1}, "the field 'the broker' cannot be passed on to anthropic/scripted"),
+    ],
+)
+def test_a_refusal_speaks_of_no_broker_and_quotes_the_caller(server, home, client, fields, said):
+    sdk = gpt(home, client({"m": server.connect("anthropic")}))
+    with pytest.raises(openai.BadRequestError) as raised:
+        sdk.chat.completions.create(model="m", messages=HELLO, extra_body=fields)
+    assert raised.value.body["message"] == said and not server.requests
+
+
 @each_api
 def test_failures_are_the_sdks_errors_and_are_not_tried_again(server, home, client, ask):
     http = client({"m": server.connect(retry=reasonix.Retry(attempts=1))})
