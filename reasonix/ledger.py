@@ -132,9 +132,9 @@ class Ledger:
                 stack.enter_context(self._parent.admit(provider, request))
             if self._cap is not None:
                 self.check_fees(provider, request)
-                share = estimate.usage(request, provider._known_price()).cost or Decimal(0)
-                self._reserve(share, self._cap)
-                stack.callback(self._released.append, share)
+                tokens = estimate.input_tokens(request)
+                reservation = Reservation([self], provider.name, provider._known_price(), tokens)
+                stack.callback(reservation.release)
             yield
 
     def _reserve(self, share: Decimal, cap: Decimal) -> None:
@@ -297,24 +297,24 @@ class _ToScopes(Ledger):
 
 
 class Reservation:
-    """One call's input, which counts as spent under the caps of `scopes` until `release`.
+    """One call's input, which counts as spent under the caps of `ledgers` until `release`.
 
     Making it raises `CostLimitError` if a cap is spent, and `ConfigError` if there is a cap and
     no `price`. Charge the call before releasing it.
     """
 
     def __init__(
-        self, scopes: Iterable[ScopeLedger], name: str, price: Price | None, input_tokens: int
+        self, ledgers: Iterable[Ledger], name: str, price: Price | None, input_tokens: int
     ) -> None:
-        self._holders: list[ScopeLedger] = []
+        self._holders: list[Ledger] = []
         self._share = priced(Usage(input_tokens), price).cost or Decimal(0)
         try:
-            for scope in scopes:
-                if scope._cap is not None:
+            for ledger in ledgers:
+                if ledger._cap is not None:
                     if price is None:
                         raise ConfigError(f"max_cost needs a price, and {name} has none.")
-                    scope._reserve(self._share, scope._cap)
-                    self._holders.append(scope)
+                    ledger._reserve(self._share, ledger._cap)
+                    self._holders.append(ledger)
         except BaseException:
             self.release()
             raise
