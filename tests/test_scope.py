@@ -13,7 +13,6 @@ import pytest
 
 import reasonix as rx
 from reasonix import mcp
-from reasonix.batch.vendors import jobs
 from reasonix.broker import Broker
 from reasonix.testing import (
     ScriptedBatchService,
@@ -178,8 +177,7 @@ def test_embeddings_and_counts(server):
     assert scope.usage.cost == made.usage.cost > 0
 
 
-def test_a_vendors_batch_is_capped_billed_once_and_stopped(monkeypatch):
-    monkeypatch.setattr(jobs, "FIRST_POLL", 0.001)
+def test_a_vendors_batch_is_capped_billed_once_and_stopped():
     bill = Bill()
     with ScriptedBatchService(["ok", PAID]) as service:
         agent = rx.Agent(service.connect("anthropic", price=PRICE))
@@ -200,8 +198,7 @@ def test_a_vendors_batch_is_capped_billed_once_and_stopped(monkeypatch):
             run("c")
 
 
-def test_a_vendors_batch_gets_what_the_tightest_scope_has_left(monkeypatch):
-    monkeypatch.setattr(jobs, "FIRST_POLL", 0.001)
+def test_a_vendors_batch_gets_what_the_tightest_scope_has_left():
     with ScriptedBatchService(["ok", PAID]) as service:
 
         def run(*rows):

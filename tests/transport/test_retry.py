@@ -23,20 +23,6 @@ def connect(**options):
     return reasonix.connect("openai/m", base_url=URL, api_key="secret-key-123", **options)
 
 
-def waits_of(attempts=2, **policy):
-    """Return the waits that a policy announces, without sitting them out."""
-    waits = []
-
-    class Hasty(threading.Event):
-        def wait(self, timeout=None):
-            return False
-
-    retry = Retry(attempts, notify=lambda n, error, seconds: waits.append(seconds), **policy)
-    with pytest.raises(reasonix.APIError):
-        connect(retry=retry).stream("hi", cancel=Hasty())
-    return waits
-
-
 @responses.activate
 @pytest.mark.parametrize("session", [None, requests.Session()], ids=["ours", "theirs"])
 @pytest.mark.parametrize(
@@ -68,7 +54,10 @@ def test_a_lasting_refusal_is_sent_once(status, error):
 @responses.activate
 def test_waits_double_up_to_the_cap_with_jitter():
     responses.post(URL, status=503)
-    waits = waits_of(6, delay=1, max_delay=5)
+    waits = []
+    retry = Retry(6, 0.001, 0.005, notify=lambda n, error, seconds: waits.append(seconds * 1000))
+    with pytest.raises(reasonix.APIError):
+        connect(retry=retry).stream("hi")
     assert len(waits) == 5 and len(responses.calls) == 6
     assert all(top / 2 <= wait <= top for wait, top in zip(waits, [1, 2, 4, 5, 5]))
     assert waits[3] != waits[4]
@@ -90,7 +79,11 @@ def test_the_server_sets_the_wait(headers, low, high):
     if headers["Retry-After"] == 50:
         headers = {"Retry-After": email.utils.formatdate(time.time() + 50, usegmt=True)}
     responses.post(URL, status=429, headers=headers)
-    (wait,) = waits_of()
+    waits, cancel = [], threading.Event()
+    retry = Retry(notify=lambda n, error, seconds: (waits.append(seconds), cancel.set()))
+    with pytest.raises(reasonix.CancelledError):
+        connect(retry=retry).stream("hi", cancel=cancel)
+    (wait,) = waits
     assert low <= wait <= high
 
 
