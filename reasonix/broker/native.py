@@ -53,7 +53,7 @@ class _WithRequest(_Native):
 
     def fit(self, provider: Provider, allowed_extra: Collection[str]) -> None:
         super().fit(provider, allowed_extra)
-        check_request(self.request, allowed_extra)
+        check_request(self.request, provider, allowed_extra)
 
 
 class NativeStream(_WithRequest, StreamRoute):

@@ -14,7 +14,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import attrs
 
@@ -82,8 +82,9 @@ def allows_beta(beta: object, allowed: Collection[str]) -> bool:
     return isinstance(beta, str) and beta.startswith((*_HARMLESS_BETAS, *granted))
 
 
-def check_request(request: Request, allowed: Collection[str]) -> None:
+def check_request(request: Request, provider: Provider, allowed: Collection[str]) -> None:
     """Refuse what the operator has not `allowed`, in a request that came by no door."""
+    _check_urls(request, provider, allowed)
     needed = [name for name in request.extra or () if name != HINTS]
     if request.search:
         needed.append("search")
@@ -100,6 +101,20 @@ def check_request(request: Request, allowed: Collection[str]) -> None:
     for name in needed:
         if name not in allowed:
             raise NotAllowedError(f"the field {name!r:.60}", name)
+
+
+def _check_urls(request: Request, provider: Provider, allowed: Collection[str]) -> None:
+    """Gemini names the account's files and buckets by URL, and opens them with our credentials."""
+    members = provider._serving_providers()
+    wires = [member.wire.name for member in members if isinstance(member, HTTPProvider)]
+    if "gemini" not in wires or "file_id" in allowed:
+        return
+    for message in request.messages:
+        for part in parts_of(message):
+            # Anywhere in the URL, since the vendor may parse it otherwise than we would.
+            url = "" if isinstance(part, str) else unquote(part.url or "").lower()
+            if "googleapis.com" in url or "cloud.google.com" in url:
+                raise NotAllowedError("the URL of a file that is stored at Google", "file_id")
 
 
 def _only_clears(management: object) -> bool:
@@ -237,6 +252,7 @@ class Intake:
 
     def fit(self, request: Request) -> Request:
         """Return `request` with the hints and extras, as the model behind can take it."""
+        _check_urls(request, self._provider, self.allowed)
         if self.signatures.lost:
             self.ignore("signature")
         request = _with_extra(request, self.extra | ({HINTS: self._hints} if self._hints else {}))
