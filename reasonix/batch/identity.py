@@ -77,6 +77,9 @@ class Identity:
             self._data = hasher.fingerprint(data, "data")
         except RecursionError:
             raise ConfigError("a bound value or data is nested too deeply for a journal") from None
+        #: For each tool's login, text that changes whenever its account may have. These are not in
+        #: `text`, since starting over would repeat the tools of rows that are likely still good.
+        self.accounts = hasher.accounts
 
     def text(self, parameters: Mapping[str, Any] = {}, schema: object = None) -> str:
         """Return the text. Tools' `parameters`, by name, and `schema` replace today's schemas."""
@@ -111,6 +114,9 @@ def _values_of(tool: AgentTool, hasher: _Hasher) -> dict[str, object]:
         hasher.check_uncounted(_code_in(tool.function), where)
     counted: dict[str, object] = {}
     for name, value in tool.identity().items():
+        if name == "(account)":
+            hasher.accounts.add(str(value))
+            continue
         if isinstance(value, (str, int)) or (isinstance(value, float) and math.isfinite(value)):
             counted[name] = value
             continue
@@ -137,6 +143,7 @@ class _Hasher:
 
     def __init__(self, *, strict: bool) -> None:
         self._strict = strict
+        self.accounts: set[str] = set()
         # These two keep each value, so that no other takes its id.
         self._hashes: dict[int, tuple[object, str | None]] = {}
         self._checked: dict[int, object] = {}

@@ -17,7 +17,7 @@ import attrs
 from ..agent.durable.store import SQLITE_SETUP, JournalStore
 from ..agent.log import JournalError
 from ..codec import Mismatch, dumps, loads
-from ..errors import ProtocolError
+from ..errors import ConfigError, ProtocolError
 from ..messages import Message
 from ..providers.provider import addresses_of
 from ..request import Request
@@ -30,6 +30,11 @@ from .row_log import RowLog
 from .task import RowTask, Verdict, is_empty
 
 _DAMAGE = (ProtocolError, LookupError, TypeError, ValueError, StopIteration)
+_WHICH_ACCOUNT = (
+    "the journal {} has rows from before a login to an MCP server was given more permissions, and "
+    "the tokens do not show whether that was for the same account. If it was, say so once with "
+    "run_many(server_moved=True). If not, start anew with another journal or another key."
+)
 
 
 class RowId(NamedTuple):
@@ -48,8 +53,9 @@ class BatchJournal:
     """The rows of one task in the file at `path`. Workers' threads share it.
 
     If another server wrote the file's answers, opening it is a `ConfigError`, unless `moved` says
-    that it is the same one. A `dry_run` does not store that it has moved. A journal that is
-    opened `beside` another task's shares its connection, and a failure to open it closes both.
+    that it is the same one. So it is if a tool's login may now be another account's. A `dry_run`
+    does not store what `moved` says. A journal that is opened `beside` another task's shares its
+    connection, and a failure to open it closes both.
     """
 
     def __init__(
@@ -69,6 +75,10 @@ class BatchJournal:
         self._task = task
         self._servers = _servers_of(task)
         self._salt = hashlib.sha256(identity.text().encode())
+        # The accounts belong to this task's rows, as addresses belong to a provider's name.
+        accounts = Addresses(self._salt.hexdigest(), identity.accounts)
+        if identity.accounts:
+            self._servers.append(accounts)
         self._db: Database = (
             beside._db
             if beside
@@ -82,6 +92,8 @@ class BatchJournal:
             )
             with self.transaction() as db:
                 self._runs.release_all()
+                if not (moved or accounts.match(db)):
+                    raise ConfigError(_WHICH_ACCOUNT.format(path))
                 for server in self._servers:
                     server.check(db, path, moved=moved, write=not dry_run)
                 #: Those under whose names no answer is known to be stored.

@@ -63,8 +63,11 @@ class ServerTool:
         return functools.partial(self._call, arguments, context.cancel)
 
     def identity(self) -> Mapping[str, object]:
-        identity, login = {"server": self._client.identity, "name": self._name}, self._client.login
-        return {**identity, "login": login.identity()} if login else identity
+        identity = {"server": self._client.identity, "name": self._name}
+        if self._client.login is None:
+            return identity
+        login, unverified = self._client.login.identity()
+        return {**identity, "login": login, "(account)": f"{login} {unverified}"}
 
     def __repr__(self) -> str:
         return f"<MCP tool {self.spec.name}>"

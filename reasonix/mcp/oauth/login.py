@@ -83,13 +83,14 @@ class Login:
     def redact(self, text: str) -> str:
         return Redactor(self._secrets)(text)
 
-    def identity(self) -> str:
-        """Return what journals know this login by. New tokens do not change it."""
+    def identity(self) -> tuple[str, int]:
+        """Return what journals know this login by, and how often its account may have changed."""
         if self._is_program:
-            return self._key
-        if not self._record.issuer:
-            self._hold(self._process().store.load_or_add())
-        return self._record.id
+            return self._key, 0
+        record = self._record
+        if not record.issuer:
+            record = self._hold(self._process().store.load_or_add())
+        return record.id, record.unverified
 
     def keep_fresh(self, stop: threading.Event) -> None:
         """Refresh a token that is about to expire. If that fails, the server may still take it."""
@@ -189,8 +190,12 @@ class Login:
             tokens=tokens,
         )
         # On the page that asks for more scope, the user can pick another account.
-        if widened and widened.tokens and widened.tokens.account == tokens.account:
-            record = attrs.evolve(record, id=widened.id)
+        if widened and widened.tokens:
+            old, new = widened.tokens.account, tokens.account
+            if not (old and new):
+                record = attrs.evolve(record, id=widened.id, unverified=widened.unverified + 1)
+            elif old == new:
+                record = attrs.evolve(record, id=widened.id, unverified=widened.unverified)
         elif not before.issuer:
             record = attrs.evolve(record, id=before.id)
         store.save(record)

@@ -53,6 +53,8 @@ class StoredLogin:
     scopes: tuple[str, ...] = ()
     client: Optional[OAuthClient] = None
     tokens: Optional[Tokens] = None
+    #: How often it got more scope with tokens that did not show whether the account is the same.
+    unverified: int = 0
 
 
 class LoginStore(Protocol):

@@ -109,6 +109,50 @@ def test_a_refresh_that_fails_in_passing_keeps_the_login(guarded, failure):
     assert result(tools).text == "3" and len(guarded.pages) == 1
 
 
+def test_a_failed_early_refresh_leaves_the_token_that_still_works(guarded):
+    guarded.issuer.more = {"expires_in": "0.000001"}
+    guarded.issuer.before["/token"] = lambda form: (
+        (400, {"error": "server_error"}) if form["grant_type"] == "refresh_token" else None
+    )
+    tools = guarded.connect().tools()
+    assert result(tools).text == "3" and guarded.refreshes and len(guarded.pages) == 1
+
+
+def test_a_client_that_the_issuer_forgot_is_registered_again(guarded):
+    tools = guarded.connect().tools()
+    guarded.issuer.before["/token"] = lambda form: (
+        (401, {"error": "invalid_client"}) if form["grant_type"] == "refresh_token" else None
+    )
+    guarded.expire()
+    assert result(tools).text == "3" and len(guarded.issuer.forms("/register")) == 2
+
+
+def test_more_scope_is_asked_at_another_port_if_the_first_is_taken(guarded):
+    guarded.needs["add"] = "write"
+    tools = guarded.connect().tools()
+    with socket.create_server(("127.0.0.1", urlsplit(guarded.pages[0]["redirect_uri"]).port)):
+        assert result(tools).text == "3"
+    first, second = guarded.pages
+    assert first["redirect_uri"] != second["redirect_uri"]
+    assert first["client_id"] != second["client_id"]
+
+
+def test_a_redirect_uri_whose_port_is_taken_is_named(guarded):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        where = f"127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(ConfigError, match=f"cannot listen for the login at {where}"):
+            guarded.connect(guarded.auth(redirect_uri=f"http://{where}/back"))
+
+
+def test_a_server_that_does_not_say_where_to_log_in(guarded):
+    guarded.description["authorization_servers"] = []
+    with pytest.raises(AuthError, match="names no authorization server"):
+        guarded.connect()
+    guarded.description.clear()
+    with pytest.raises(AuthError, match="does not say where"):
+        guarded.connect()
+
+
 def test_a_call_is_sent_only_once_more_after_a_401(guarded):
     tools = guarded.connect().tools()
     guarded.behind = lambda handler, message: handler.head(401)

@@ -18,7 +18,7 @@ from reasonix import AuthError, ConfigError
 from reasonix.mcp import OAuth
 from reasonix.mcp.oauth.login import Login, log_out
 from reasonix.mcp.server import identity
-from reasonix.testing import ScriptedProvider
+from reasonix.testing import ScriptedProvider, call
 
 from ...observe import PATIENCE, eventually
 from .test_login import result
@@ -66,7 +66,7 @@ def test_the_file_is_for_its_owner_alone(guarded, store):
 def test_version_1(tmp_path):
     store = shutil.copy(FIXTURE, tmp_path)
     login = Login(OAuth(store=store, scope="read"), "it", "https://mcp.test/mcp")
-    assert login.identity() == "0123456789abcdef0123456789abcdef"
+    assert login.identity() == ("0123456789abcdef0123456789abcdef", 0)
     assert login.sign(None).headers == {"Authorization": "Bearer example-access"}
     assert login.redact("example-refresh") == "[redacted]"
 
@@ -140,30 +140,55 @@ def test_a_batchs_journal_tells_logins_apart_but_not_tokens(guarded, store, tmp_
     if asks_late:
         guarded.needs = dict.fromkeys(["server/discover", "tools/list"])
     assert requests_for(guarded.auth(store=store)) == 1
-    guarded.needs["add"] = "write"
     assert [requests_for(guarded.auth(store=store)) for _ in range(2)] == [0, 0]
     assert requests_for(guarded.auth(store=tmp_path / "another")) == 1
     log_out(str(store), None, None)
     assert requests_for(guarded.auth(store=store)) == 1
-    del guarded.needs["add"]
     assert [requests_for(guarded.program(client_id=name)) for name in "aba"] == [1, 1, 0]
+
+
+def token_of(account, new):
+    """Return what makes JWTs that name `account`. For None, they are opaque."""
+    claims = base64.urlsafe_b64encode(json.dumps({"sub": account}).encode()).rstrip(b"=")
+    return (lambda kind: f"e30.{claims.decode()}.{new(kind)}") if account else new
 
 
 @pytest.mark.parametrize(("second", "requests"), [("ann", 1), ("bob", 2)])
 def test_more_scope_for_another_account_is_another_login(guarded, tmp_path, second, requests):
-    def token_of(account):
-        claims = base64.urlsafe_b64encode(json.dumps({"sub": account}).encode()).rstrip(b"=")
-        return lambda kind: f"e30.{claims.decode()}.{new(kind)}"
-
     new, provider = guarded.issuer.new, ScriptedProvider("done")
-    guarded.issuer.new, guarded.needs = token_of("ann"), {"add": "write"}
+    guarded.issuer.new, guarded.needs = token_of("ann", new), {"add": "write"}
     tools = guarded.connect().tools()
     agent = reasonix.Agent(provider, tools=tools)
     list(reasonix.run_many(agent, ["a"], journal=tmp_path / "journal"))
-    guarded.issuer.new = token_of(second)
+    guarded.issuer.new = token_of(second, new)
     assert result(tools).text == "3" and len(guarded.pages) == 2
     list(reasonix.run_many(agent, ["a"], journal=tmp_path / "journal"))
     assert len(provider.requests) == requests
+
+
+@pytest.mark.parametrize("key", [None, "tenant 7"])
+@pytest.mark.parametrize(("first", "second"), [(None, None), ("ann", None), (None, "ann")])
+def test_more_scope_for_an_account_that_is_not_named_needs_the_users_word(
+    guarded, store, tmp_path, first, second, key
+):
+    def resumed(journal="journal", key=key, **options):
+        provider = ScriptedProvider(call("add", {"a": 1, "b": 2}), "done")
+        agent = reasonix.Agent(provider, tools=guarded.connect(guarded.auth(store=store)).tools())
+        (row,) = reasonix.run_many(agent, ["a"], journal=tmp_path / journal, key=key, **options)
+        assert row.result.messages[2].text == "3"
+        return row.resumed
+
+    new = guarded.issuer.new
+    guarded.issuer.new, guarded.needs = token_of(first, new), {"add": "write"}
+    guarded.connect(guarded.auth(store=store))
+    guarded.issuer.new = token_of(second, new)
+    assert not resumed() and len(guarded.pages) == 2  # Its tool asked for more scope.
+    with pytest.raises(ConfigError, match=r"same account.*server_moved=True"):
+        resumed()
+    assert [resumed("new journal"), resumed("new journal"), resumed(key="bob")] == [0, 1, 0]
+    with pytest.raises(ConfigError, match="same account"):
+        resumed()
+    assert resumed(server_moved=True) and resumed()
 
 
 def test_a_server_without_a_login_keeps_its_stored_key(start):
