@@ -139,12 +139,12 @@ class PendingFailures:
         self._most = limits.failures
         self._flushing = threading.Lock()  # So that a reader who flushes sees all before it.
         self._lock = threading.Lock()  # Guards the two below.
-        self._by_token: dict[str, collections.deque[FailedRequest]] = {}
+        self._by_group: dict[str, collections.deque[FailedRequest]] = {}
         self._strangers = 0
 
     def add(self, failure: FailedRequest) -> None:
         with self._lock:
-            kept = self._by_token.setdefault(failure.token, collections.deque(maxlen=self._most))
+            kept = self._by_group.setdefault(failure.group, collections.deque(maxlen=self._most))
             kept.append(failure)
 
     def count_stranger(self) -> None:
@@ -154,7 +154,7 @@ class PendingFailures:
     def flush(self) -> None:
         with self._flushing:
             with self._lock:
-                taken, self._by_token = self._by_token, {}
+                taken, self._by_group = self._by_group, {}
                 strangers, self._strangers = self._strangers, 0
             try:
                 if self._store and (taken or strangers):
@@ -162,8 +162,8 @@ class PendingFailures:
                     self._store.add_failures(failures, strangers)
             except StoreDown:
                 with self._lock:
-                    for token, newer in self._by_token.items():
-                        taken.setdefault(token, collections.deque(maxlen=self._most)).extend(newer)
-                    self._by_token = taken
+                    for group, newer in self._by_group.items():
+                        taken.setdefault(group, collections.deque(maxlen=self._most)).extend(newer)
+                    self._by_group = taken
                     self._strangers += strangers
                 raise

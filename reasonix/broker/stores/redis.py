@@ -130,7 +130,7 @@ class RedisStore(TokenStore):
         return {user: to_dollars(units) for user, units in users.items()}
 
     def add_failures(self, failures: Sequence[FailedRequest], strangers: int) -> None:
-        pairs = [each for one in failures for each in (one.token, json.dumps(one))]
+        pairs = [each for one in failures for each in (one.group, json.dumps(one))]
         self._run(scripts.ADD_FAILURES, self._limits.failures, today(), strangers, *pairs)
 
     def failures(self) -> list[FailedRequest]:

@@ -169,8 +169,8 @@ class SQLiteStore(TokenStore):
             db.executemany(f"INSERT INTO failures ({_FAILURE}) VALUES (?,?,?,?,?,?,?,?)", failures)
             db.executemany(
                 "DELETE FROM failures WHERE rowid IN (SELECT rowid FROM failures"
-                " WHERE token = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                {(failure.token, self._limits.failures) for failure in failures},
+                " WHERE token = ? AND (status = 401) = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+                {(each.token, each.status == 401, self._limits.failures) for each in failures},
             )
             if strangers:
                 _add(db, "strangers", today(), strangers)

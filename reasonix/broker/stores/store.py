@@ -101,6 +101,11 @@ class FailedRequest(NamedTuple):
     member: str | None = None
     user: str | None = None
 
+    @property
+    def group(self) -> str:
+        """Each group keeps its latest failures, so a dead secret pushes out no other failure."""
+        return f"{self.token} 401" if self.status == 401 else self.token
+
 
 class NameState(NamedTuple):
     """What is stored under a name. Each field is empty if there is none."""
@@ -186,7 +191,7 @@ class TokenStore(abc.ABC):
 
     @abc.abstractmethod
     def add_failures(self, failures: Sequence[FailedRequest], strangers: int) -> None:
-        """Keep each token's latest failures, and count today's requests with unknown tokens."""
+        """Keep each group's latest failures, and count today's requests with unknown tokens."""
 
     @abc.abstractmethod
     def failures(self) -> list[FailedRequest]: ...
