@@ -37,7 +37,7 @@ from ..threads import LONGEST_SLEEP, start_daemon
 from ..transport.client import Client
 from ..wires import embeddings
 from ..wires.decoder import WRONG_SHAPE
-from ..wires.values import well_formed
+from ..wires.values import number, well_formed
 from .documents import Fetched, fetch
 from .endpoint import Endpoint
 
@@ -48,6 +48,10 @@ AT_ONCE = 4
 MAX_ANSWER = 256 * 2**20
 #: A text whose estimate is so many times the window is taken to be over it.
 OVER_WINDOW = 1.5
+#: The tokens of a window that a model may need to mark a text's start and end.
+MARKS = 2
+#: No common model reads fewer tokens, so a text or a count below this shows no cut.
+SMALLEST_WINDOW = 120
 
 
 def checked_texts(
@@ -129,21 +133,71 @@ def _check_vectors(name: str, vectors: list[list[float]], count: int, size: int 
         raise ProtocolError(f"{name} sent vectors that are empty or differ in size")
 
 
-def refuses_long_texts(service: str, catalog: str | None) -> bool:
+def refuses_long_texts(service: str, *, at_home: bool) -> bool:
     """Tell whether a server is known to refuse a text over its window. Others cut it in silence."""
     refusers = ("bedrock", "llamacpp", "ollama", "vertex", "vllm", "voyage")
-    return service in refusers or catalog in ("azure", "mistral", "openai")
+    return service in refusers or (at_home and service in ("azure", "mistral", "openai"))
 
 
-def check_lengths(name: str, texts: list[str], window: int) -> None:
-    """Raise if a text has more words than `window` has tokens, or far more tokens by estimate."""
-    for index, text in enumerate(texts):
-        tokens = estimate.text_tokens(text)
-        if tokens > OVER_WINDOW * window or len(text.split(maxsplit=window)) > window:
-            raise ContextOverflowError(
-                f"text {index} is over the {window:,} tokens that {name} reads, and the server "
-                "might cut it without a word. Split it into shorter texts."
-            )
+def gemini_window(
+    client: Client, endpoint: Endpoint, model: str, context: CallContext
+) -> int | None:
+    """Ask Gemini for the window of a model that is newer than the catalog."""
+    path = f"/models/{quote(model.removeprefix('models/'), safe='@')}"
+    facts = fetch(client, endpoint, path, cancel=context).value
+    return (number(facts.get("inputTokenLimit")) or None) if isinstance(facts, dict) else None
+
+
+@attrs.frozen
+class LengthGuard:
+    """Finds the texts that a server would cut in silence, or has cut.
+
+    `count` asks the server for a text's tokens, if it has a route for that. If not, a text that
+    might fill the `window` is sent alone, so that the answer's usage is that text's.
+    """
+
+    name: str
+    window: int | None
+    count: Callable[[str, CallContext], int | None] | None
+
+    def check_all(self, texts: list[str]) -> None:
+        """Raise, before any request, if a text is far over the window."""
+        if self.window is None:
+            return
+        for index, text in enumerate(texts):
+            has_more_words = len(text.split(maxsplit=self.window)) > self.window
+            if has_more_words or (not self.count and self._looks_too_long(text)):
+                raise self._too_long(f"text {index}")
+
+    def next_request(self, texts: list[str], context: CallContext) -> list[str]:
+        """Return the first of `texts`, as many as may go in one request."""
+        for index, text in enumerate(texts):
+            if self._fills_window(len(text.encode())):  # No text has more tokens than bytes.
+                tokens = self.count(text, context) if self.count else None
+                if self._looks_too_long(text) if tokens is None else self._fills_window(tokens):
+                    raise self._too_long(f"a text of {len(text):,} characters")
+                if tokens is None:
+                    return texts[: index or 1]
+        return texts
+
+    def was_cut(self, texts: list[str], tokens: int) -> bool:
+        """Tell whether the `tokens` that a server says it read show that it stopped early."""
+        if len(texts) == 1 and self._fills_window(tokens):
+            return True
+        words = [len(text.split()) for text in texts]  # Each word is at least one token.
+        return min(max(words), tokens) >= SMALLEST_WINDOW and tokens < sum(words)
+
+    def _fills_window(self, tokens: int) -> bool:
+        return self.window is not None and tokens >= self.window - MARKS
+
+    def _looks_too_long(self, text: str) -> bool:
+        return self.window is not None and estimate.text_tokens(text) > OVER_WINDOW * self.window
+
+    def _too_long(self, which: str) -> ContextOverflowError:
+        return ContextOverflowError(
+            f"{which} is over the {self.window:,} tokens that {self.name} reads, and the server "
+            "might cut it without a word. Split it into shorter texts."
+        )
 
 
 def ask_for(
@@ -161,9 +215,10 @@ class BatchSender:
         endpoint: Endpoint,
         service: str,
         ask: embeddings.EmbeddingRequest,
+        guard: LengthGuard | None,
         context: CallContext,
     ) -> None:
-        self._client, self._endpoint = client, endpoint
+        self._client, self._endpoint, self._guard = client, endpoint, guard
         self._route = embeddings.route_for(service, ask.model)
         if self._route is embeddings.OLLAMA:
             root = self._endpoint.base_url.removesuffix("/v1")
@@ -227,7 +282,10 @@ class BatchSender:
     def _embed(self, texts: list[str]) -> list[array[float]]:
         vectors: list[array[float]] = []
         while len(vectors) < len(texts):
-            ask = self._ask._replace(texts=texts[len(vectors) :][: self._most])
+            some = texts[len(vectors) :][: self._most]
+            if self._guard:
+                some = self._guard.next_request(some, self._stop)
+            ask = self._ask._replace(texts=some)
             try:
                 made = self._read(self._send(ask), ask.texts)
                 self._finished.append((ask.texts, made))
@@ -267,8 +325,10 @@ class BatchSender:
             self._model = value["model"]
         if len(vectors) != len(texts):
             raise ProtocolError(f"{name} sent {len(vectors)} vectors for {len(texts)} texts")
-        if answer.truncated:
-            raise ContextOverflowError(f"{name} cut a text that was too long (it says so).")
+        if answer.truncated or (self._guard and self._guard.was_cut(texts, answer.tokens)):
+            raise ContextOverflowError(
+                f"{name} cut a text that was too long (its answer shows it)."
+            )
         return vectors
 
 

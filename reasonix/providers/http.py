@@ -141,8 +141,8 @@ class HTTPProvider(Provider):
 
     def _address(self) -> str | None:
         # On this machine, and on Azure, each server has its own models under names of its choice.
-        shared = self.catalog not in (None, "azure") and self.endpoint.base_url.startswith("https:")
-        return None if shared else self.endpoint.address
+        at_home = self.catalog is not None and self.endpoint.base_url.startswith("https:")
+        return None if at_home and self.service != "azure" else self.endpoint.address
 
     def _vendor(self) -> str:
         return self.target.vendor
@@ -177,10 +177,18 @@ class HTTPProvider(Provider):
         with imports.for_a_call(self.name):
             from . import embedding
 
-        if self.context_window and not embedding.refuses_long_texts(self.service, self.catalog):
-            embedding.check_lengths(self.name, texts, self.context_window)
-        ask = embedding.ask_for(texts, self.target.model, dimensions, purpose)
-        return embedding.BatchSender(self.client, self.endpoint, self.service, ask, context).run()
+        def count(text: str, stop: CallContext) -> int | None:
+            return self._count_tokens(Request([Message("user", text)]), stop)
+
+        client, endpoint, model, guard = self.client, self.endpoint, self.target.model, None
+        if not embedding.refuses_long_texts(self.service, at_home=self.catalog is not None):
+            if self.catalog == "gemini" and not self.context_window:
+                self.context_window = embedding.gemini_window(client, endpoint, model, context)
+            counter = count if self.service == "gemini" else None
+            guard = embedding.LengthGuard(self.name, self.context_window, counter)
+            guard.check_all(texts)
+        ask = embedding.ask_for(texts, model, dimensions, purpose)
+        return embedding.BatchSender(client, endpoint, self.service, ask, guard, context).run()
 
     def _entry(self) -> ModelInfo | None:
         return lookup(self.catalog, self.target.model) if self.catalog else None

@@ -1,4 +1,5 @@
 import base64
+import itertools
 import json
 import pickle
 import struct
@@ -324,14 +325,104 @@ def test_any_text_is_finite_floats_or_refused(text):
     assert packed(*numbers) == base64.b64encode(base64.b64decode(text)).decode()
 
 
-@pytest.mark.parametrize("text", ["word " * 50_000, "a " * 2049, "字" * 4000])
-@pytest.mark.parametrize("name", ["gemini/m", "openai/m", "lmstudio/m"])
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        *itertools.product(["gemini/m", "openai/m", "lmstudio/m"], ["word " * 50_000, "a " * 2049]),
+        ("openai/m", "字" * 4000),
+    ],
+    ids=lambda value: value[:10],
+)
 def test_a_text_far_over_the_window_is_not_sent_to_a_server_that_may_cut_it(server, name, text):
     server.play("")
     model = server.connect(name, context_window=2048)
     with pytest.raises(reasonix.ContextOverflowError, match="text 1 is over the 2,048 tokens"):
         model.embed(["short", text])
-    assert not server.requests and len(model.embed("word " * 2000).vectors) == 1
+    assert not server.requests and len(model.embed("word " * 1600).vectors) == 1
+
+
+def test_gemini_counts_each_text_that_might_be_over_the_window(server):
+    server.play("")
+    model, fits, over = server.connect("gemini/m", context_window=100), "x" * 380, "x" * 404
+    assert len(model.embed(["short", fits, "short too"]).vectors) == 3
+    count, embed = server.requests
+    assert count.path.endswith(":countTokens") and embed.path.endswith(":batchEmbedContents")
+    assert count.json == {"contents": [{"role": "user", "parts": [{"text": fits}]}]}
+    with pytest.raises(reasonix.ContextOverflowError, match="404 characters is over the 100"):
+        model.embed(["short", over])
+    assert [request.path for request in server.requests[2:]] == [count.path]
+
+
+@responses.activate
+@pytest.mark.parametrize("tokens", [300, 601])
+def test_gemini_is_asked_once_for_the_window_of_a_new_model_and_its_count_decides(tokens):
+    url = "https://generativelanguage.googleapis.com/v1beta/models/gemini-embedding-99"
+    facts = responses.get(url, json={"inputTokenLimit": 600})
+    responses.post(f"{url}:countTokens", json={"totalTokens": tokens})
+    responses.post(f"{url}:batchEmbedContents", json={"embeddings": [{"values": [1.0]}]})
+    model = reasonix.connect("gemini/gemini-embedding-99", api_key="k")
+    assert model.embed("short").vectors == [[1.0]]
+    if tokens < 600:  # Our estimate of this text is far over the window.
+        assert model.embed("я" * 2000).vectors == [[1.0]]
+    else:
+        with pytest.raises(reasonix.ContextOverflowError, match="over the 600 tokens"):
+            model.embed("я" * 700)
+    assert facts.call_count == 1
+
+
+def test_where_gemini_cannot_count_a_text_far_over_the_window_is_still_refused(server):
+    server.play(lambda request: refuse(404, "no route") if "count" in request.path else "")
+    model = server.connect("gemini/m", context_window=100)
+    assert len(model.embed("x" * 200).vectors) == 1
+    with pytest.raises(reasonix.ContextOverflowError, match="over the 100 tokens"):
+        model.embed("x" * 700)
+
+
+def cutting_at(window):
+    """Return a server's script that reads a token a letter, up to `window`, and reports that."""
+
+    def reply(request):
+        texts = request.json["input"]
+        tokens = sum(min(len(text.replace(" ", "")), window) for text in texts)
+        data = [{"embedding": [float(len(text))]} for text in texts]
+        return raw(json.dumps({"data": data, "usage": {"prompt_tokens": tokens}}).encode())
+
+    return reply
+
+
+@pytest.mark.parametrize("read", [512, 510], ids=["with its marks", "without them"])
+def test_a_text_that_might_fill_the_window_goes_alone_and_its_usage_shows_a_cut(server, read):
+    server.play(cutting_at(read))
+    model, fits = server.connect("openai/m", context_window=512), "abc " * 160
+    assert model.embed(["a", "bb", fits, "c"]).vectors == [[1], [2], [640], [1]]
+    assert [request.json["input"] for request in server.requests] == [["a", "bb"], [fits], ["c"]]
+    with pytest.raises(reasonix.ContextOverflowError, match=r"cut a text.*Split it") as caught:
+        model.embed(["a", "x" * 513])
+    assert list(paid_vectors(caught.value)) == ["a"]
+    assert caught.value.usage.input_tokens == 1 + read
+
+
+def test_with_no_known_window_fewer_tokens_than_words_show_a_cut(server):
+    server.play(cutting_at(512))
+    model = server.connect("openai/m")
+    assert len(model.embed(["a " * 512, "b"]).vectors) == 2
+    with pytest.raises(reasonix.ContextOverflowError, match="cut a text"):
+        model.embed(["a " * 513, "b"])
+
+
+@pytest.mark.parametrize(
+    "texts, options, said",
+    [
+        (b"a", {}, "a string or a list of them, not bytes"),
+        (["a", 1], {}, "text 1 is of the type int"),
+        (["a", ""], {}, "text 1 is empty"),
+        ("a", {"purpose": "search"}, "'query' or 'document', not 'search'"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_any_request(server, texts, options, said):
+    with pytest.raises(reasonix.ConfigError, match=said):
+        server.connect("openai/m").embed(texts, **options)
+    assert not server.requests
 
 
 def test_a_server_that_refuses_long_texts_decides_for_itself(server):
