@@ -11,7 +11,7 @@ import datetime
 import importlib.metadata
 import json
 import re
-from decimal import Decimal
+from decimal import ROUND_UP, Decimal
 from pathlib import Path
 
 from genai_prices import data, types
@@ -197,6 +197,19 @@ def surcharge(vendor, name, facts):
     return "1.1" if re.match(r"claude-[a-z]+-[5-9]", name) else None
 
 
+def azure_surcharges(known):
+    """Return by model the most that a data zone's rate is over the global one, as a factor."""
+    found = {}
+    for key, facts in known.items():
+        zone, _, name = key.partition("/")
+        if zone in ("us", "eu", "apac") and name in known:
+            there, everywhere = litellm_rates(facts), litellm_rates(known[name])
+            for rate in there.keys() & everywhere.keys():
+                factor = Decimal(there[rate]) / Decimal(everywhere[rate])
+                found[name] = max(found.get(name, 1), factor.quantize(Decimal("0.001"), ROUND_UP))
+    return found
+
+
 def row(vendor, name, names, window, rules, facts):
     output = facts.get("max_output_tokens") if facts.get("mode") != "embedding" else None
     most = facts.get("max_input_tokens")
@@ -221,6 +234,7 @@ def rows(vendor, table):
     makers = [PROVIDERS[maker] for maker in provider.fallback_model_providers or ()]
     models = [model for seller in (provider, *makers) for model in seller.models]
     names = names_by_model(provider, models, known)
+    zones = azure_surcharges(known) if vendor == "azure" else {}
     for model in models:
         if its_names := names.get(id(model)):
             keys = [model.id.lower(), f"{model.id.lower()}-latest", *its_names]
@@ -229,7 +243,11 @@ def rows(vendor, table):
             if not any(model is own for own in provider.models):  # A maker's tiers are its own.
                 rules = [each for each in rules if "tier" not in each]
             add_fees(vendor, model, rules, facts)
-            yield row(vendor, model.id, its_names, model.context_window, rules, facts)
+            line = row(vendor, model.id, its_names, model.context_window, rules, facts)
+            if zones:  # A model with no listed zone may be in one that is as dear as any.
+                listed = [zones[key] for key in keys if key in zones]
+                line["surcharge"] = plain(max(listed or zones.values()))
+            yield line
     for name, facts in known.items() if vendor == "anthropic" else ():
         rates = litellm_rates(facts)
         if "in" in rates and not provider.find_model(name):

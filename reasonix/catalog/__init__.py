@@ -18,8 +18,14 @@ from .schedule import Schedule
 
 #: Vertex in one region, which has a surcharge over its global endpoint.
 VERTEX_REGIONAL = "vertex-regional"
+#: Azure does not tell a deployment's type, so "azure" has the surcharge of the dearest data zone.
+#: This is for a deployment that the user says is global.
+AZURE_GLOBAL = "azure-global"
+#: Azure Government and Azure China, whose prices are their own and not listed.
+AZURE_NATIONAL = "azure-national"
 #: Presets that sell from another's list.
 _SAME_LIST = {"openai-responses": "openai", "vertex": "gemini", VERTEX_REGIONAL: "gemini"}
+_SAME_LIST |= {AZURE_GLOBAL: "azure", AZURE_NATIONAL: "azure"}
 #: What may stand before a model's name: an ARN of Bedrock's, or a path of Google's.
 _PATH = r"^(arn:[^/]*:(foundation-model|inference-profile)/|((.*/)?publishers/[^/]+/)?models/)"
 _DATE = r"20\d\d(-?)\d\d\1\d\d"
@@ -100,8 +106,8 @@ def _entry(vendor: str, row: dict[str, Any]) -> ModelInfo:
         row["rules"],
         vendor=vendor,
         sibling=schedule_of,
-        surcharge=row.get("surcharge"),
-        regional=vendor == VERTEX_REGIONAL,
+        surcharge=None if vendor == AZURE_NATIONAL else row.get("surcharge"),
+        regional=vendor in (VERTEX_REGIONAL, "azure", AZURE_NATIONAL),
     )
     window, output = row.get("window"), row.get("max_output")
     return ModelInfo(row["name"], window, output, schedule, row.get("input_limit"))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
-from ..catalog import VERTEX_REGIONAL
+from ..catalog import AZURE_GLOBAL, AZURE_NATIONAL, VERTEX_REGIONAL
 from ..errors import ConfigError
 from ..imports import importing
 from ..providers.endpoint import Auth
@@ -49,8 +49,12 @@ def is_own(vendor: str, base_url: str) -> bool:
     return re.fullmatch(_HOSTS[vendor], urls.host_of(base_url)) is not None
 
 
-def price_list(vendor: str, base_url: str) -> str:
+def price_list(vendor: str, base_url: str, region: str | None = None) -> str:
     """Return the catalog's name for the prices at `base_url`, which is the vendor's own address."""
+    if vendor == "azure":
+        if not urls.host_of(base_url).endswith(".com"):
+            return AZURE_NATIONAL
+        return AZURE_GLOBAL if (region or "").lower() == "global" else vendor
     in_a_region = vendor == "vertex" and re.search(r"/locations/(?!global/)", base_url)
     return VERTEX_REGIONAL if in_a_region else vendor
 

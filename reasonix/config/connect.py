@@ -62,10 +62,11 @@ def connect(
     ``bearer`` takes its place, and is sent as ``Authorization: Bearer`` to any vendor.
     The adapters, proxies and certificates of ``session`` apply; it is neither changed nor closed.
 
-    ``region`` is for Bedrock and Vertex, and ``project`` for Vertex. ``price`` and
-    ``context_window`` replace the catalog's. ``trace`` is a file that each attempt is appended to;
-    ``False`` overrules ``REASONIX_TRACE`` and the config file. ``reconnect`` is how many seconds a
-    broker holds a stream whose link has dropped.
+    ``region`` is for Bedrock and Vertex, and ``project`` for Vertex. At Azure, ``region="global"``
+    says that the deployment has the global prices. ``price`` and ``context_window`` replace the
+    catalog's. ``trace`` is a file that each attempt is appended to; ``False`` overrules
+    ``REASONIX_TRACE`` and the config file. ``reconnect`` is how many seconds a broker holds a
+    stream whose link has dropped.
     """
     options = Options(
         base_url=base_url,
@@ -190,7 +191,7 @@ def _provider(
         client,
         price=options.price,
         context_window=options.context_window,
-        catalog=clouds.price_list(own.vendor, base) if at_home else None,
+        catalog=clouds.price_list(own.vendor, base, options.region) if at_home else None,
         service=own.vendor,
     )
 
@@ -229,7 +230,7 @@ def _configured_url(name: str, own: OwnEndpoint, environ: Mapping[str, str]) -> 
         preset.url if urls.host_of(preset.url) else None,
     ]
     url = next((url for url in candidates if url and url.strip()), None)
-    if url is None and "region" not in preset.options:
+    if url is None and own.vendor not in ("bedrock", "vertex"):
         raise ConfigError(f"{name} has no fixed address: set {variable}, or pass base_url")
     return url
 

@@ -10,7 +10,11 @@ from ..wires.wire import Quirks
 
 BROKER = "broker"
 #: The options that only some vendors take, and which.
-SOME_VENDORS = {"region": "bedrock and vertex", "project": "vertex", "reconnect": "a broker"}
+SOME_VENDORS = {
+    "region": "bedrock and vertex, and azure's prices",
+    "project": "vertex",
+    "reconnect": "a broker",
+}
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -91,6 +95,7 @@ PRESETS = {
         ("AZURE_OPENAI_API_KEY",),
         _OPENAI._replace(key_header="api-key", stores_background=True),
         url_variables=("AZURE_OPENAI_ENDPOINT",),
+        options=("region",),
     ),
     "openrouter": Preset(
         "chat",

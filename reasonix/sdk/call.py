@@ -115,10 +115,16 @@ class SDKCall:
 
     @functools.cached_property
     def price(self) -> Price | None:
-        """The catalog's at the vendor's own host, or else the user's."""
-        vendor = self._host_vendor
-        entry = lookup(clouds.price_list(vendor, self.path), self.model) if vendor else None
-        return (entry.price if entry else None) or self._prices.get(self.model)
+        """The catalog's at the vendor's own host, or else the user's.
+
+        At Azure the user's comes first, since only they know the deployment's type.
+        """
+        vendor, own = self._host_vendor, self._prices.get(self.model)
+        if vendor is None or (own and vendor == "azure"):
+            return own
+        url = f"https://{self.request.url.host}{self.path}"
+        entry = lookup(clouds.price_list(vendor, url), self.model)
+        return (entry.price if entry else None) or own
 
     def check_priced(self) -> None:
         """Raise if the request generates something whose cost we could not tell."""

@@ -4,6 +4,7 @@ import json
 import pickle
 from decimal import Decimal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -11,7 +12,8 @@ import reasonix
 from reasonix import Usage, catalog
 from reasonix.catalog import schedule
 from reasonix.config.presets import PRESETS
-from reasonix.prices import Billed, priced
+from reasonix.prices import Billed, Iteration, priced
+from reasonix.sdk.call import SDKCall
 
 UTC = datetime.timezone.utc
 DATA = Path(catalog.__file__).with_name("prices.jsonl")
@@ -130,6 +132,63 @@ def test_vertex_has_a_surcharge_in_a_region():
     assert schedule.Schedule([{"in": "1"}], regional=True).price() is None
 
 
+def at_azure(model, domain="com", **options):
+    url = f"https://mine.openai.azure.{domain}"
+    return reasonix.connect(f"azure/{model}", base_url=url, api_key="k", **options)
+
+
+@pytest.mark.parametrize(
+    "model, factor",
+    [("gpt-6-luna", "1.2"), ("gpt-5.4", "1.1"), ("text-embedding-3-small", "1"), ("phi-4", "1.2")],
+)
+def test_azure_costs_what_its_dearest_data_zone_does_unless_it_is_said_to_be_global(model, factor):
+    def cost(**options):
+        return priced(Usage(1000, 100, 400), at_azure(model, **options).price).cost
+
+    assert cost() == cost(region="eu") == cost(region="Global") * Decimal(factor) > 0
+    assert (
+        at_azure("gpt-6-luna", region="global").price.input
+        == catalog.lookup("openai", "gpt-6-luna").price.input
+    )
+
+
+@pytest.mark.parametrize("domain", ["us", "cn"])
+def test_azures_national_clouds_have_windows_but_no_listed_prices(domain):
+    model = at_azure("gpt-5.4", domain, region="global")
+    assert model.price is None and model.context_window == at_azure("gpt-5.4").context_window
+
+
+@pytest.mark.parametrize(
+    "domain, prices, rate",
+    [("com", {}, Decimal("2.75")), ("us", {}, None), ("com", {"gpt-5.4": reasonix.Price(2, 9)}, 2)],
+)
+def test_an_sdks_call_to_azure_has_the_users_price_or_the_dearest(domain, prices, rate):
+    url = f"https://mine.openai.azure.{domain}/openai/v1/chat/completions"
+    httpx = pytest.importorskip("httpx")
+    price = SDKCall(httpx, httpx.Request("POST", url, json={"model": "gpt-5.4"}), prices).price
+    assert (price and price.input) == rate
+
+
+def test_azure_still_needs_an_address_when_it_has_a_region():
+    with pytest.raises(reasonix.ConfigError, match="no fixed address"):
+        reasonix.connect("azure/m", api_key="k", region="global")
+
+
+def test_the_catalog_being_unreadable_for_a_moment_loses_only_that_price(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(catalog, "_by_name", mock.Mock(side_effect=OSError("Too many open files")))
+        assert catalog.lookup("openai", "gpt-5-2031-01-01") is None
+    assert catalog.lookup("openai", "gpt-5-2031-01-01").name == "gpt-5"
+
+
+def test_a_model_with_no_rates_has_an_unknown_cost_as_an_advisor():
+    free = schedule.Schedule([{}])
+    price = schedule.Schedule([{"in": "2"}], sibling=lambda vendor, model: free).price()
+    steps = (Iteration(None, Usage(10**6)), Iteration("advisor", Usage(10**6)))
+    found = priced(Usage(2 * 10**6), price, Billed(steps=steps))
+    assert (found.cost, found.partial_cost) == (None, 2)
+
+
 def test_peak_hours_may_hold_on_weekdays_alone(at):
     price, costs = catalog.lookup("deepseek", "deepseek-v4-pro").price, []
     for moment in (2027, 1, 8, 2), (2027, 1, 9, 2), (2027, 1, 8, 12):
@@ -178,7 +237,7 @@ def test_the_catalog_agrees_with_genai_prices(vendor, at):
     compared = 0
     for listed in catalog.listed(vendor)[:: 5 if vendor == "openrouter" else 1]:
         name = "accounts/fireworks/models/" * (vendor == "fireworks") + listed.name
-        ours = catalog.lookup(vendor, name)
+        ours = catalog.lookup(catalog.AZURE_GLOBAL if vendor == "azure" else vendor, name)
         for moment, usage, billed, context in TURNS if ours and ours.price else ():
             now = at(*moment)
             counts = theirs.Usage(
