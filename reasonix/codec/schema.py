@@ -130,7 +130,7 @@ class Writer:
         prefix = f"m{len(self._definitions)}" if self._definitions else ""  # Names may repeat.
         try:
             schema: Schema = model.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
-        except (TypeError, RuntimeError):
+        except (TypeError, RuntimeError, KeyError):  # The last is for a reference that it lacks.
             raise self._refuse(model) from None
         self._definitions |= {prefix + name: node for name, node in schema.pop("$defs", {}).items()}
         return self._definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
