@@ -86,7 +86,8 @@ def run_many(
     A journal compares only plain data. ``key`` is text that stands for whatever else decides the
     answers, such as a tenant's id; without it, such a value in ``data``, a tool or ``approve`` is a
     `ConfigError`. So is a journal that a server at another address wrote, unless ``server_moved``
-    says that it is the same server.
+    says that it is the same server. It also says that a login to an MCP server, which has got more
+    scope since, is still the same account's.
 
     With ``vendor_batch``, all rows go through the vendor's batch API, at its discount, before the
     first is yielded. That needs a journal, and an agent without tools.
