@@ -304,3 +304,27 @@ def test_an_assistants_image_waits_for_the_results_of_its_calls():
 def test_what_openai_cannot_take_is_named():
     with pytest.raises(rx.ConfigError, match="video"):
         rx.to_openai([rx.Message("user", rx.File(b"\0", media_type="video/mp4"))])
+
+
+def test_a_turn_that_claude_paused_is_known_for_one():
+    text = {"type": "text", "text": "The sky"}
+    paused = {
+        "type": "message",
+        "role": "assistant",
+        "content": [text],
+        "stop_reason": "pause_turn",
+    }
+    history = read({"role": "user", "content": "Colour?"}, paused)
+    assert "paused" in history[1].state
+    assert rx.Agent(ScriptedProvider(" is blue.")).run(history).text == "The sky is blue."
+
+
+def test_a_call_that_claudes_own_code_made_is_refused():
+    use = {**USE, "caller": {"type": "code_execution_20260120", "tool_id": "s"}}
+    with pytest.raises(rx.ConfigError, match="'caller'"):
+        read({"role": "assistant", "content": [use]})
+
+
+def test_an_image_in_claudes_turn_is_kept():
+    turn = {"role": "assistant", "content": [IMAGE, {"type": "text", "text": "Here."}]}
+    assert read(turn)[0].content == (rx.Image(PNG), "Here.")

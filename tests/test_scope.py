@@ -422,3 +422,36 @@ def test_each_greenlet_has_its_own():
     pytest.importorskip("gevent")
     patch = "from gevent import monkey; monkey.patch_all()"
     assert in_new_process("tenants", patch).split() == [b"1", b"2", b"3"]
+
+
+def test_a_scopes_repr_has_its_usage():
+    with rx.scope() as scope:
+        paid().complete("Hello")
+    assert repr(scope) == f"<Scope {scope.usage!r}>" and scope.usage.cost == TURN
+
+
+def test_a_scope_inside_a_provider_and_the_run_around_it_both_count_a_call_once():
+    class Meters(rx.Wrapper):
+        def open(self, request, cancel):
+            with rx.scope(on_usage=bill):
+                return self.provider.stream(request, cancel=cancel)
+
+    bill = Bill()
+    assert rx.Agent(Meters(paid())).run("Go.").usage.cost == TURN
+    assert [usage.cost for _, usage in bill] == [TURN]
+
+
+def test_a_cancel_ends_a_provider_whose_chunks_are_a_plain_list():
+    class Listed(rx.Provider):
+        def open(self, request, cancel):
+            reply = rx.Reply(rx.Message("assistant", "ab"), "stop")
+            return [rx.Text("a"), rx.Text("b"), rx.Done(reply)]
+
+    stop = threading.Event()
+    with rx.scope(cancel=stop):
+        stream = Listed().stream("Hello")
+    next(stream)
+    stop.set()
+    with pytest.raises(rx.CancelledError) as caught:
+        next(stream)
+    assert caught.value.partial.text == "a"

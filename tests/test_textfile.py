@@ -23,3 +23,10 @@ def test_a_file_that_cannot_be_replaced_loses_neither_version(tmp_path, monkeypa
             file.write("new")
     found = {each.name: each.read_text() for each in tmp_path.iterdir()}
     assert found == {"out.csv": "old", "out.new-1.csv": "new"}
+
+
+def test_a_folder_is_not_replaced(tmp_path):
+    with pytest.raises(reasonix.ConfigError, match="not a regular file"):  # noqa: SIM117
+        with textfile.replacing(tmp_path):
+            pass
+    assert tmp_path.is_dir()

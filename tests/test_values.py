@@ -167,6 +167,9 @@ def with_part(part):
         (lambda: Request("hi", tool_choice={}), "tool_choice"),
         (lambda: Request("hi", tool_choice="required"), "needs tools"),
         (lambda: Request("hi", effort="hard"), "effort"),
+        (lambda: Request("hi", search={"max_uses": 1}), "options go in extra"),
+        (lambda: Request([{"type": "ai", "additional_kwargs": {}, "tool_calls": [1]}]), "objects"),
+        (lambda: sent("hi", top_p=0.5), r"goes in extra=\{'top_p'"),
         (lambda: Request("hi", stop=[""]), "stop"),
         (lambda: Request("hi", temperature="0"), "temperature"),
         (lambda: Request("hi", max_tokens=1.5), "max_tokens"),
@@ -195,3 +198,9 @@ def test_only_a_vendors_field_is_advised_into_extra(name, advice):
     with pytest.raises(ConfigError) as caught:
         sent("hi", **{name: 1})
     assert advice in str(caught.value) and "extra" not in str(caught.value)
+
+
+def test_messages_and_tools_may_come_from_any_iterable():
+    tools = {"f": Tool("f")}
+    request = Request((Message("user", text) for text in "ab"), tools=tools.values())
+    assert request == Request([Message("user", "a"), Message("user", "b")], tools=[Tool("f")])

@@ -11,7 +11,7 @@ import reasonix
 from reasonix import Agent, Done, Message, Price, Reply, Text, Usage, Wrapper
 from reasonix.broker import Broker
 from reasonix.providers.provider import addresses_of
-from reasonix.testing import ScriptedProvider, call, cut, hang
+from reasonix.testing import ScriptedProvider, call, cut, hang, refuse
 
 from .observe import PATIENCE, Seen
 
@@ -202,3 +202,60 @@ def test_a_broker_goes_through_a_stream_method_that_is_overridden():
     with Broker({"m": Redirects(model("plain"))}, token="t" * 16) as broker:
         remote = reasonix.connect("broker/m", base_url=broker.url, api_key="t" * 16)
         assert remote.complete("hi").text == "redirected"
+
+
+def test_a_cancel_that_comes_with_the_last_chunk_keeps_the_turns_usage():
+    def stops_at_the_end(inner, request, cancel):
+        text, done = answer(TURN)
+        yield text
+        stop.set()
+        yield done
+
+    stop = threading.Event()
+    error = Seen(Own(None, stops_at_the_end).stream("hi", cancel=stop)).error
+    assert isinstance(error, reasonix.CancelledError)
+    assert (error.usage, error.usage.cost) == (TURN, 20)
+
+
+def test_the_usage_of_a_failure_before_any_stream_is_priced():
+    def refuses(inner, request, cancel):
+        raise reasonix.APIError("no", status=400, usage=TURN)
+
+    assert Seen(lambda: Own(None, refuses).stream("hi")).error.usage.cost == 20
+
+
+def test_no_texts_need_no_request(server):
+    assert server.connect().embed([]).vectors == [] and not server.requests
+
+
+@pytest.mark.parametrize("base", [reasonix.Pool, reasonix.Cached])
+def test_a_broker_goes_through_the_open_method_of_a_subclass(base, tmp_path):
+    class Cold(base):
+        def open(self, request, cancel):
+            return super().open(attrs.evolve(request, temperature=0), cancel)
+
+    inner = model("ok")
+    cold = Cold([inner]) if base is reasonix.Pool else Cold(inner, tmp_path / "cache")
+    with Broker({"m": cold}, token="t" * 16) as broker:
+        remote = reasonix.connect("broker/m", base_url=broker.url, api_key="t" * 16)
+        assert remote.complete("hi").text == "ok" and inner.requests[0].temperature == 0
+
+
+def test_a_name_that_is_only_the_classs_is_pickled_as_text():
+    assert pickle.loads(pickle.dumps(Own.name)) == "Own"
+    assert b"reasonix" not in pickle.dumps(Own.name)
+
+
+def test_a_members_failure_to_count_comes_through_a_broker(server):
+    server.play(refuse(400, "no such model"))
+    with Broker({"m": server.connect("anthropic")}, token="t" * 16) as broker:
+        remote = reasonix.connect("broker/m", base_url=broker.url, api_key="t" * 16)
+        with pytest.raises(reasonix.APIError, match="no such model"):
+            remote.count_tokens("hi")
+
+
+def test_a_brokers_stream_needs_no_idle_timeout():
+    with Broker({"m": model("ok")}, token="t" * 16) as broker:
+        options = {"api_key": "t" * 16, "timeouts": reasonix.Timeouts(idle=None)}
+        remote = reasonix.connect("broker/m", base_url=broker.url, **options)
+        assert remote.complete("hi").text == "ok"

@@ -339,3 +339,29 @@ def test_a_long_question_is_not_paid_for_twice_in_every_turn():
     provider = ScriptedProvider(reply)
     assert Agent(provider, tools=[look], compact=1000).run("text " * 3000).text == "done"
     assert len(provider.requests) == 11
+
+
+def test_only_long_results_are_halved_and_they_stay_so_though_the_answer_is_empty():
+    calls = ToolCall("1", "page"), ToolCall("2", "page")
+    results = map(Message.tool_result, calls, ["short", page()])
+    history = [Message("user", "Read."), Message("assistant", tool_calls=calls), *results]
+
+    def reply(request):
+        if request.messages[-1].role != "tool":
+            return "A summary."
+        return OVERFLOW if request.messages[-1].text == page() else []
+
+    result = Agent(ScriptedProvider(reply), tools=[page], compact=True).run(history)
+    short, long = (message.text for message in result.messages if message.role == "tool")
+    assert short == "short" and len(long) < 0.6 * len(page())
+
+
+def test_a_server_that_reports_no_usage_is_still_compacted_by_estimate():
+    class Silent(reasonix.Provider):
+        def open(self, request, cancel):
+            reply = attrs.evolve(inner.complete(request), usage=None, context_tokens=None)
+            return [reasonix.Done(reply)]
+
+    inner = ScriptedProvider(call("page"), call("page"), "A summary.", "Done.")
+    seen = Seen(Agent(Silent(), tools=[page], compact=1200).stream("Read."))
+    assert len(seen.of(Compacted)) == 1 and seen.chunks[-1].result.text == "Done."

@@ -466,3 +466,83 @@ def test_a_journal_of_version_1_goes_on(store):
         assert journal.decide(record.id, record.pending[0].id, True)
         assert agent.run(record.request, journal=journal, id=record.id).text == "Done."
     assert keys == ["e2fbb50f8d1f3cf783050b7883449dfd"] and len(model.requests) == 1
+
+
+def test_a_decision_takes_text_for_its_call_and_its_reason(run, journal):
+    agent = Agent(ScriptedProvider(call("look")), tools=[look], approve=ask)
+    waiting = pause_of(run, agent).call
+    with pytest.raises(ConfigError, match=r"such as call\.id, not ToolCall"):
+        journal.decide("1", waiting, True)
+    with pytest.raises(ConfigError, match="reason is text, not int"):
+        journal.decide("1", waiting.id, False, reason=403)
+    assert list(journal.get("1").pending) == [waiting]
+
+
+def test_a_journals_repr_has_no_password(store):
+    with Journal(store.replace("postgres@", "postgres:secret@")) as journal:
+        assert repr(journal).startswith("<Journal ") and "secret" not in repr(journal)
+
+
+def test_two_waiting_calls_with_one_id_are_refused_before_either_runs(journal):
+    charge, keys = charging()
+    twice = reasonix.Message("assistant", tool_calls=[reasonix.ToolCall("a", "charge")] * 2)
+    history = [reasonix.Message("user", "Go."), twice]
+    with pytest.raises(ConfigError, match="two calls with one id"):
+        Agent(ScriptedProvider("Done."), tools=[charge]).run(history, journal=journal, id="1")
+    assert not keys and journal.get("1") is None
+
+
+def test_a_run_that_has_lost_an_entry_does_not_go_on(tmp_path):
+    agent = Agent(ScriptedProvider(call("look")), tools=[look], approve=ask)
+    with Journal(tmp_path / "j") as journal:
+        with pytest.raises(ApprovalPending):
+            agent.run("Go.", journal=journal, id="1")
+        with contextlib.closing(sqlite3.connect(tmp_path / "j")) as db, db:
+            db.execute("DELETE FROM reasonix_entries WHERE number = 1")
+        with pytest.raises(ReasonixError, match="entry 1 is missing"):
+            agent.run("Go.", journal=journal, id="1")
+
+
+def test_a_renewal_that_fails_is_logged_and_the_next_keeps_the_run(tmp_path, caplog):
+    def rename(old, new):
+        with contextlib.closing(sqlite3.connect(tmp_path / "j")) as db, db:
+            db.execute(f"ALTER TABLE {old} RENAME TO {new}")
+
+    def expiry():
+        with contextlib.closing(sqlite3.connect(tmp_path / "j")) as db:
+            return db.execute("SELECT expires FROM reasonix_runs").fetchone()
+
+    def outage() -> None:
+        before = expiry()
+        rename("reasonix_runs", "away")
+        eventually(lambda: "lease was not renewed" in caplog.text)
+        rename("away", "reasonix_runs")
+        eventually(lambda: expiry() > before)
+
+    agent = Agent(ScriptedProvider(call("outage"), "Done."), tools=[outage])
+    with Journal(tmp_path / "j", lease=0.2) as journal:
+        assert agent.run("Go.", journal=journal, id="1").text == "Done."
+
+
+def test_a_child_that_reads_on_stores_nothing_and_runs_no_tool(tmp_path, monkeypatch):
+    charge, keys = charging()
+    with Journal(tmp_path / "j") as journal:
+        agent = Agent(ScriptedProvider(call("charge"), "Done."), tools=[charge])
+        chunks = agent.stream("Go.", journal=journal, id="1")
+        next(chunk for chunk in chunks if isinstance(chunk, reasonix.Done))
+        before, child = journal.get("1"), os.getpid() + 1
+        with monkeypatch.context() as patch, pytest.raises(ConfigError, match="parent process"):
+            patch.setattr(os, "getpid", lambda: child)
+            list(chunks)
+        assert not keys and journal.get("1") == before and before.status == "running"
+
+
+def test_a_run_that_ends_while_the_unfinished_are_listed_is_left_out(journal):
+    agent = Agent(ScriptedProvider(call("look")), tools=[look], approve=ask)
+    for id in "12":
+        with pytest.raises(ApprovalPending):
+            agent.run("Go.", journal=journal, id=id)
+    records = journal.unfinished()
+    (other,) = {"1", "2"} - {next(records).id}
+    journal.delete(other)
+    assert list(records) == []

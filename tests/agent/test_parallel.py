@@ -1,6 +1,7 @@
 """Calls on threads: they keep their order, and each runs once however the run ends."""
 
 import contextvars
+import os
 import threading
 
 import pytest
@@ -187,3 +188,15 @@ def test_inner_agents_are_approved_on_the_callers_thread_too(pauses):
         assert isinstance(seen.error, reasonix.ConfigError)
     else:
         assert results(seen.chunks[-1].result.messages) == ["paid", "paid"]
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_tools(monkeypatch):
+    def work() -> None:
+        pass
+
+    agent = reasonix.Agent(ScriptedProvider([call("work")] * 2), tools=[work], parallel=2)
+    chunks, child = agent.stream("Go."), os.getpid() + 1
+    next(chunk for chunk in chunks if isinstance(chunk, reasonix.ToolResult))
+    monkeypatch.setattr(os, "getpid", lambda: child)
+    with pytest.raises(reasonix.ConfigError, match="tools belong to the parent process"):
+        next(chunks)

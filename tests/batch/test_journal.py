@@ -1,11 +1,8 @@
 import contextlib
 import functools
-import json
-import shutil
 import sqlite3
 import subprocess
 import sys
-from pathlib import Path
 
 import attrs
 import pytest
@@ -14,12 +11,8 @@ from hypothesis import strategies as st
 
 import reasonix
 from reasonix import Agent, Image, Message, run_many
-from reasonix.batch import migrations, workers
-from reasonix.codec import schema
-from reasonix.storage.sql import Database
 from reasonix.testing import ScriptedProvider, call, finish, image, refuse
 
-from ..codec.test_schema import Pow, tree
 from ..observe import PNG, is_private
 
 
@@ -180,87 +173,24 @@ def test_a_tool_that_ran_or_an_image_is_an_answer(tmp_path, replies):
         assert (outcome.error, outcome.resumed) == (None, resumed)
 
 
-def test_a_typed_answer_that_came_with_an_image_resumes(tmp_path):
-    for resumed in False, True:
-        provider = ScriptedProvider(['{"n": 1}', image(PNG)])
-        (outcome,), _ = counted(tmp_path / "journal", ["a"], provider)
-        assert (outcome.result.output, outcome.resumed) == (Count(1), resumed)
-
-
-def as_released(path):
-    """Turn a journal into one of version 1."""
+def rewrite_row(path, change):
     with contextlib.closing(sqlite3.connect(path)) as db, db:
-        rows = db.execute("SELECT key, copy, result FROM rows").fetchall()
-    path.unlink()
-    old = migrations.FORMAT._replace(version=1, migrations=())
-    with contextlib.closing(Database(str(path), old, error=OSError, mode="exclusive")) as db:
-        for row in rows:
-            db.rows("INSERT INTO rows VALUES (?, ?, ?)", *row)
+        ((text,),) = db.execute("SELECT result FROM rows")
+        db.execute("UPDATE rows SET result = ?", [reasonix.dumps(change(reasonix.loads(text)))])
 
 
-def test_an_empty_row_in_a_released_journal_is_asked_again(tmp_path, monkeypatch):
-    path = tmp_path / "journal"
-    with monkeypatch.context() as patch:
-        patch.setattr(workers, "is_empty", lambda *_: False)
-        counted(path, ["", "a"], ScriptedProvider(echo), None)
-    as_released(path)
-    assert [o.resumed for o in counted(path, ["", "a"], output=None)[0]] == [False, True]
+def test_a_typed_answer_resumes_with_its_image_or_with_the_note_that_was_stored_for_it(tmp_path):
+    path, provider = tmp_path / "journal", ScriptedProvider(['{"n": 3}', image(PNG)])
+    noted = Message("assistant", ['{"n": 3}', "[image/png left out]"])
+    counted(path, ["a"], provider)
+    for change in lambda result: result, lambda result: attrs.evolve(result, messages=[noted]):
+        rewrite_row(path, change)
+        (again,), _ = counted(path, ["a"], provider)
+        assert again.resumed and again.result.output == Count(3)
 
 
-def test_rows_of_version_1_resume_though_their_schema_is_now_written_smaller(tmp_path, monkeypatch):
-    def run(items, **options):
-        agent = Agent(ScriptedProvider(json.dumps(tree(1, 1))))
-        rows = run_many(agent, items, output=Pow, journal=tmp_path / "journal", **options)
-        return sum(outcome.resumed for outcome in rows)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "BoundedWriter", schema.Writer)
-        run(["a", "a"])
-    as_released(tmp_path / "journal")
-    assert [run(["a"] * 3), run(["a"] * 3), run(["a"], key="another")] == [2, 3, 0]
-
-
-def test_a_compacted_history_resumes_whole_without_the_prompt(tmp_path):
-    turns = [Message(role, "old " * 500) for role in ("user", "assistant") * 3]
-    items = [[Message("system", "my rules"), *turns, Message("user", "my prompt")]]
-    provider = ScriptedProvider("A summary.", "Done.")
-    (first,), _ = counted(tmp_path / "journal", items, provider, None, compact=1000)
-    assert len(first.result.messages) < len(items[0]) and first.result.text == "Done."
-    (again,), _ = counted(tmp_path / "journal", items, ScriptedProvider(), None, compact=1000)
-    assert again.resumed and again.result == first.result
-    stored = (tmp_path / "journal").read_bytes()
-    assert b"A summary." in stored and b"my prompt" not in stored and b"my rules" not in stored
-
-
-def test_a_journal_of_version_2_still_knows_its_rows_and_jobs(tmp_path, service):
-    path = shutil.copy(Path(__file__).parent.parent / "formats" / "journal-2.sqlite", tmp_path)
-    agent = Agent(service.connect(), system="Count.")
-    options = {"output": Count, "journal": path, "vendor_batch": True}
-    service.play('{"n": 3}')
-    outcomes = list(run_many(agent, ["by a worker", "by a job", "to repair"], **options))
-    assert [(o.result.output.n, o.resumed) for o in outcomes] == [(1, True), (2, True), (3, False)]
-    assert [m["content"] for m in service.requests[0].json["messages"]][2] == "no JSON"
-    with pytest.raises(reasonix.ReasonixError, match="does not have the job batch_"):
-        list(run_many(agent, ["running"], **options))
-
-
-def test_a_tool_in_the_given_history_does_not_excuse_an_empty_answer():
-    earlier = reasonix.ToolCall("1", "look", {})
-    history = [Message("user", "?"), Message("assistant", tool_calls=[earlier])]
-    history.append(Message.tool_result(earlier, "seen"))
-    (outcome,) = run_many(Agent(ScriptedProvider("")), [history])
-    assert isinstance(outcome.error, reasonix.OutputError)
-
-
-@pytest.mark.parametrize("table, column", [("rows", "result"), ("replies", "reply")])
-@pytest.mark.parametrize("damage", ["{", "5"])
-def test_a_damaged_row_is_asked_again(tmp_path, service, table, column, damage):
-    def run():
-        options = {"journal": tmp_path / "journal", "vendor_batch": table == "replies"}
-        (outcome,) = run_many(Agent(service.connect()), ["a"], **options)
-        return outcome.result.text, outcome.resumed
-
-    run()
-    with contextlib.closing(sqlite3.connect(tmp_path / "journal")) as db, db:
-        db.execute(f"UPDATE {table} SET {column} = ?", [damage])
-    assert [run(), run()] == [("A", False), ("A", True)]
+def test_a_row_that_holds_another_kind_of_value_is_asked_again(tmp_path):
+    counted(tmp_path / "journal", ["a"])
+    rewrite_row(tmp_path / "journal", lambda result: result.messages[-1])
+    (again,), _ = counted(tmp_path / "journal", ["a"])
+    assert not again.resumed and again.result.output == Count(1)

@@ -61,6 +61,7 @@ def test_it_goes_on_after_being_stopped_again_and_again(batch, limited, vendor, 
 @every_vendor
 def test_cron_gets_through_it_without_waiting(limited, vendor, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("KEY", "k")
+    monkeypatch.setattr("random.uniform", lambda low, high: 0)  # A full queue's 429 is retried.
     (tmp_path / "in.csv").write_text("\n".join(["text", *ROWS, ""]))
     words = ["batch", str(tmp_path / "in.csv"), "-o", str(tmp_path / "out.csv"), "--key-env", "KEY"]
     words += ["--prompt", "{text}", "-m", f"{vendor}/m", "--base-url", limited.url]
@@ -137,3 +138,11 @@ def test_no_further_part_is_sent_once_the_cap_is_reached(batch, limited):
     with pytest.raises(reasonix.CostLimitError, match="were not submitted") as raised:
         batch(limited, max_cost=5)  # The estimate is $4, since max_tokens says one token a row.
     assert 5 <= raised.value.usage.cost == len(limited.requests) < len(ROWS)
+
+
+def test_a_full_queue_that_names_no_limit_is_tried_with_fewer_rows(batch, service):
+    faults = [refuse(400, "Too much is enqueued.")]
+    service.on_step = lambda step: faults.pop() if step == "before create" and faults else None
+    assert batch(service) == [row.upper() for row in ROWS]
+    assert len(service.jobs[0].rows) < len(ROWS)
+    assert_each_row_was_paid_once(service)

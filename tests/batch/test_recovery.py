@@ -15,7 +15,7 @@ import reasonix
 from reasonix import Agent, run_many
 from reasonix.batch.plan import BatchPlan
 from reasonix.batch.vendors import api, gemini, jobs
-from reasonix.testing import refuse, reset
+from reasonix.testing import hang, refuse, reset
 
 from ..observe import PATIENCE
 from .conftest import prompt_of
@@ -264,3 +264,59 @@ def test_polling_backs_off(batch, service, monkeypatch):
     monkeypatch.setattr(BatchPlan, "sleep", sleep)
     assert batch() == ANSWERS
     assert waits == sorted(waits) and (waits[1], waits[-1]) == (0.0015, jobs.LONGEST_POLL)
+
+
+def test_results_that_take_several_commits_are_all_kept(batch, service, monkeypatch):
+    monkeypatch.setattr(jobs, "COMMIT_ROWS", 4)
+    assert batch() == batch() == ANSWERS
+    assert_each_row_was_paid_once(service)
+
+
+def test_a_stop_while_an_upload_is_deleted_loses_nothing(batch, service):
+    cancel = threading.Event()
+    service.on_step = lambda step: (cancel.set() or hang()) if step == "before delete" else None
+    with pytest.raises(reasonix.CancelledError):
+        batch(cancel=cancel)
+    service.on_step = lambda step: None
+    assert batch() == ANSWERS
+    assert_each_row_was_paid_once(service)
+
+
+def test_a_stop_while_a_lost_job_is_looked_for_is_a_cancel(batch, service):
+    def on_step(step):
+        if step == "before list":
+            cancel.set()
+        return {"after create": reset(), "before list": hang()}.get(step)
+
+    cancel, service.on_step = threading.Event(), on_step
+    with pytest.raises(reasonix.CancelledError):
+        batch(cancel=cancel)
+    service.on_step = lambda step: None
+    assert batch() == ANSWERS and len(service.jobs) == 1
+
+
+def test_a_running_job_that_may_be_ours_is_waited_for_and_not_made_again(batch, service):
+    """Anthropic's jobs have no label, so only its results tell whose a job is."""
+
+    def on_step(step):
+        steps.append(step)
+        if steps.count("before list") == 4:
+            service.end_jobs()
+        return reset() if step == "after create" else None
+
+    steps, service.hold, service.on_step = [], True, on_step
+    assert batch("anthropic") == ANSWERS and len(service.jobs) == 1
+    assert steps.count("before list") >= 4
+
+
+def test_the_list_is_not_read_far_into_the_past(batch, service, monkeypatch):
+    batch(journal="last month")
+    (old,) = service.jobs
+    old.created = time.time() - 30 * 86400
+    service.jobs.extend([old] * 150)
+    monkeypatch.setattr(api, "MIN_PAGES", 1)
+    monkeypatch.setattr(api, "MAX_PAGES", 1)
+    fail(service, "before create", refuse(503))
+    with pytest.raises(reasonix.ReasonixError, match="cannot tell yet"):
+        batch()
+    assert batch() == ANSWERS

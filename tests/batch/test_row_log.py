@@ -112,3 +112,18 @@ def test_approve_is_asked_again_by_the_next_call(row):
     assert not row(reasonix.Agent(model, tools=tools, approve=ask)).error.interrupted
     assert row(reasonix.Agent(model, tools=tools, approve=lambda call: True)).result
     assert len(model.requests) == 2
+
+
+def unfinished(tmp_path):
+    with reasonix.Journal(tmp_path / "j") as journal:
+        return list(journal.unfinished())
+
+
+@pytest.mark.parametrize("failure", [refuse(400), "", "no number"], ids=["400", "empty", "wrong"])
+def test_a_row_that_failed_before_any_tool_ran_starts_over(row, tmp_path, failure):
+    model = ScriptedProvider(failure, "7")
+    agent = reasonix.Agent(model, tools=[charging([])], repairs=0)
+    options = {"output": int} if failure else {}
+    assert row(agent, **options).error and unfinished(tmp_path) == []
+    assert row(agent, **options).result.text == "7"
+    assert [message.text for message in model.requests[1].messages] == ["Top secret."]

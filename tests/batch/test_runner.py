@@ -295,3 +295,16 @@ while len(provider.requests) < 2:  # Until the worker is in the row that hangs.
 def test_a_batch_that_a_finalizer_reads_or_starts_at_exit_raises_at_once():
     done = subprocess.run([sys.executable, "-c", AT_EXIT], capture_output=True, timeout=FOREVER)
     assert done.stdout.split() == [b"ConnectError"] * 2
+
+
+def test_an_error_whose_messages_are_not_ours_fails_only_its_row():
+    class InvalidError(Exception):
+        messages = ("Enter a number.",)  # As Django's ValidationError has.
+
+    def prepare(item):
+        if item == "bad":
+            raise InvalidError
+        return item
+
+    bad, good = run_many(Agent(ScriptedProvider("ok")), ["bad", "good"], prepare=prepare)
+    assert isinstance(bad.error, InvalidError) and good.result.text == "ok"

@@ -1,5 +1,6 @@
 """What a vendor batch gives, costs and refuses."""
 
+import errno
 import threading
 from decimal import Decimal
 
@@ -254,3 +255,13 @@ def test_cached_tokens_are_at_half_price_too(service, tmp_path):
     agent = Agent(service.connect("anthropic", price=Price(1, 10)))
     (outcome,) = run_many(agent, ["a"], journal=tmp_path / "journal", vendor_batch=True)
     assert outcome.result.usage.cost == Decimal("0.001")
+
+
+def test_a_full_disk_ends_the_batch_and_is_no_rows_fault(batch, service, monkeypatch):
+    def append(self, item):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("reasonix.batch.spool.Spool.append", append)
+    with pytest.raises(OSError, match="No space left"):
+        batch(["a", "b"])
+    assert not service.jobs

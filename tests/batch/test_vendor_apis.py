@@ -131,3 +131,47 @@ def test_any_json_is_read_or_has_the_wrong_shape(value):
         with contextlib.suppress(*WRONG_SHAPE):
             job = vendor._listed(value)
             assert isinstance(job.id, str) and 0 <= job.status.total < 10**13
+
+
+def test_a_stop_reaches_the_wait_for_a_file_to_be_checked(web, tmp_path):
+    cancel = threading.Event()
+
+    def upload(request):
+        threading.Timer(0.05, cancel.set).start()
+        return 200, {}, '{"id": "f", "status": "pending"}'
+
+    web.add_callback("POST", f"{URL}/files", upload)
+    web.get(f"{URL}/files/f", json={"id": "f", "status": "pending"})
+    options = {"journal": tmp_path / "j", "vendor_batch": True, "cancel": cancel}
+    with pytest.raises(reasonix.CancelledError):
+        list(run_many(Agent(connect("openai")), ["a"], **options))
+    assert f"{URL}/batches" not in [call.request.url for call in web.calls]
+
+
+def test_an_upload_that_gemini_gives_no_address_makes_no_job(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(gemini, "INLINE_ROWS", 0)
+    web.post("https://vendor.test/upload/v1/files", json={})
+    with pytest.raises(reasonix.ProtocolError, match="no address for the upload"):
+        list(run_many(Agent(connect("gemini")), ["a"], journal=tmp_path / "j", vendor_batch=True))
+    assert [call.request.method for call in web.calls].count("POST") == 1
+
+
+def test_a_refusal_of_geminis_results_is_raised_as_it_is(web, tmp_path):
+    web.post(f"{URL}/models/m:batchGenerateContent", json={"name": "batches/b"})
+    web.get(f"{URL}/batches/b", json={"done": True, "response": {"responsesFile": "files/o"}})
+    web.get(f"{URL}/files/o:download", status=403, json={"error": {"message": "not yours"}})
+    with pytest.raises(reasonix.AuthError, match="not yours"):
+        list(run_many(Agent(connect("gemini")), ["a"], journal=tmp_path / "j", vendor_batch=True))
+
+
+def test_a_list_of_jobs_may_be_a_bare_array(web, tmp_path):
+    web.post(f"{URL}/files/upload", json={"id": "f"})
+    # The body is read, as a server would: only then may the job exist.
+    web.add_callback("POST", f"{URL}/batches", lambda request: (500, {}, b"".join(request.body)))
+    ours = {"id": "b", "input_file_id": "f", "status": "COMPLETED"}
+    web.get(f"{URL}/batches", json=[ours])
+    web.get(f"{URL}/batches/b", json=ours)
+    web.delete(f"{URL}/files/f", json={})
+    agent = Agent(connect("together"))
+    (outcome,) = run_many(agent, ["a"], journal=tmp_path / "j", vendor_batch=True)
+    assert "the job b ended" in str(outcome.error)

@@ -264,3 +264,12 @@ def test_a_server_does_not_pickle_or_show_its_secrets(start):
     assert "secret" not in repr([server, server.tools()])
     with pytest.raises(reasonix.ConfigError, match="each process"):
         pickle.dumps(server)
+
+
+def test_with_a_cancel_that_is_set_nothing_is_asked(start):
+    far, cancel = start("http", "new"), threading.Event()
+    server = far.connect()
+    cancel.set()
+    with pytest.raises(reasonix.CancelledError):
+        server.tools(cancel=cancel)
+    assert not far.sent("tools/list")

@@ -276,3 +276,29 @@ def test_a_list_that_is_none_or_endless_is_an_error(start, monkeypatch, result):
     )
     with pytest.raises(reasonix.ProtocolError):
         far.connect().tools()
+
+
+def test_a_server_that_talks_for_ever_and_never_answers_is_left(start, monkeypatch):
+    def chatter(handler, message):
+        handler.head(200, "text/event-stream")
+        while True:
+            handler.event({"method": "notifications/progress"})
+
+    monkeypatch.setattr("reasonix.mcp.rpc.MAX_UNASKED", 50)
+    far = start("http", "new")
+    far.override = on("tools/call", chatter)
+    told = use(far.connect(), *ADD)
+    assert told.is_error and "over 50 messages" in told.text and len(far.sent("tools/call")) == 1
+
+
+def test_a_cancel_reaches_the_wait_between_two_polls_of_a_running_tool(start):
+    def still_running(handler, message):
+        if len(far.sent("tools/call")) == 1:
+            threading.Timer(0.02, cancel.set).start()
+        result = {"resultType": "input_required", "requestState": "running"}
+        return handler.document(200, {"id": message["id"], "result": result})
+
+    far, cancel = start("http", "new"), threading.Event()
+    far.override = on("tools/call", still_running)
+    with pytest.raises(reasonix.CancelledError):
+        use(far.connect(), *ADD, cancel=cancel)

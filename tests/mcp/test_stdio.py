@@ -11,6 +11,7 @@ from reasonix.mcp import rpc, stdio
 
 from ..observe import PATIENCE, eventually, is_alive
 from .conftest import Stdio, use
+from .fake import QUESTION
 
 
 def test_a_child_gets_none_of_our_keys(start, monkeypatch):
@@ -153,3 +154,41 @@ def test_it_is_started_again_where_it_was_first_started(tmp_path, monkeypatch):
 )
 def test_an_odd_answer_is_not_waited_out(start, line, told):
     assert told in use(start("stdio", "new").connect(timeout=999), "echo", {"line": line}).text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there, a folder in use cannot be deleted")
+def test_it_starts_though_the_current_folder_was_deleted(start, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert use(start("stdio", "new").connect(), "add", {"a": 1, "b": 1}).text == "2"
+
+
+def test_a_server_that_gets_no_thread_is_not_left_running(start, monkeypatch):
+    def start_daemon(work, *args, real=stdio.start_daemon, **options):
+        if started:
+            raise reasonix.ConnectError("no thread")
+        started.extend(stdio._running - before)
+        return real(work, *args, **options)
+
+    started, before = [], set(stdio._running)
+    monkeypatch.setattr(stdio, "start_daemon", start_daemon)
+    with pytest.raises(reasonix.ConnectError, match="no thread"):
+        start("stdio", "new").connect()
+    (child,) = started
+    assert child.ended_within(PATIENCE)
+
+
+def test_a_question_that_gets_no_thread_is_refused_and_the_next_is_asked(start, monkeypatch):
+    def no_thread(*args, **options):
+        raise reasonix.ConnectError("no thread")
+
+    far = start("stdio", "old")
+    server = far.connect(elicit=lambda *asked: {"sure": True})
+    line = json.dumps({"id": "q", **QUESTION}) + '\n{"id": ID, "result": {"content": []}}'
+    with monkeypatch.context() as patch:
+        patch.setattr(rpc, "start_daemon", no_thread)
+        use(server, "echo", {"line": line})
+    (answer,) = eventually(lambda: [each for each in far.messages if each.get("id") == "q"])
+    assert "Too many questions" in answer["error"]["message"]
+    assert json.loads(use(server, "ask").text)["action"] == "accept"

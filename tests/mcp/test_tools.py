@@ -156,3 +156,13 @@ def test_only_so_many_items_of_a_result_are_read(far, monkeypatch):
     monkeypatch.setattr("reasonix.mcp.tools.MAX_ITEMS", 2)
     told = use(far.server, "echo", {"content": [1, 2, 3]}).text
     assert told == "[Only the first 2 of 3 items follow.]\n1\n2"
+
+
+def test_one_name_may_stand_for_a_list_of_it(names):
+    assert names(["add", "a", "d"], only="add") == ["add"]
+
+
+def test_structured_content_is_not_added_to_a_text_that_is_cut_off_anyway(far):
+    result = {**text("x" * 100_001), "structuredContent": {"marker": 1}}
+    told = use(far.server, "echo", result).text
+    assert told.startswith("x" * 1000) and "marker" not in told

@@ -3,6 +3,7 @@ import sys
 import threading
 
 import pytest
+import responses
 
 import reasonix
 from reasonix import Agent, Pool, Retry
@@ -280,3 +281,14 @@ def test_the_limit_falls_to_what_fitted_and_grows_again():
         assert slots.take(holder)
     assert slots.take("c") and not slots.take("d")
     assert not slots.failed("c", reasonix.RateLimitError(code="broker_rate_limit"))
+
+
+@responses.activate
+@pytest.mark.parametrize("reconnect", [None, 60])
+def test_a_retry_after_a_brokers_own_refusal_takes_a_turn_too(waits, reconnect):
+    refused = responses.post("http://127.0.0.1:9/v1/stream", status=429, json={"error": "wait"})
+    options = {"base_url": "http://127.0.0.1:9/v1", "api_key": "t" * 16, "retry": Retry(2, delay=0)}
+    agent = Agent(reasonix.connect("broker/m", reconnect=reconnect, **options))
+    with pytest.raises(reasonix.RateLimitError):
+        rows(agent, Pacer(30))
+    assert [seconds for _, seconds in waits] == [0, 2] and refused.call_count == 2

@@ -313,3 +313,12 @@ def test_early_hints_are_not_the_answer(raw_server):
         answers(b"HTTP/1.1 103 Early Hints\r\nLink: x\r\n\r\n" + OK + b"\r\n" + HELLO)
     )
     assert server.connect().complete("hi").text == "hello"
+
+
+def test_a_bug_on_the_reader_thread_reaches_the_caller_without_the_key(server, monkeypatch):
+    def batches(self):
+        raise LookupError("sk-secret-key-123")
+
+    monkeypatch.setattr(exchange.Exchange, "_batches", batches)
+    with pytest.raises(reasonix.ProtocolError, match=r"LookupError: \[redacted\]"):
+        server.connect(api_key="sk-secret-key-123").complete("hi")

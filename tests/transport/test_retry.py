@@ -1,16 +1,19 @@
 import email.utils
+import errno
 import logging
 import socket
+import sys
 import threading
 import time
 
 import pytest
 import requests
 import responses
+import urllib3
 
 import reasonix
 from reasonix import Retry
-from reasonix.testing import ScriptedServer, hang, refuse, reset
+from reasonix.testing import ScriptedServer, call, hang, refuse, reset
 
 from ..sockets import DONE, answers, delta, free_port
 
@@ -202,3 +205,39 @@ def test_a_mistyped_proxy_keeps_its_password(monkeypatch):
     with pytest.raises(reasonix.ConfigError, match="proxy") as caught:
         connect().stream("hi")
     assert "hunter2" not in str(caught.value)
+
+
+@responses.activate
+def test_a_lack_of_descriptors_is_named_and_not_retried():
+    responses.post(URL, body=requests.ConnectionError(OSError(errno.EMFILE, "Too many")))
+    with pytest.raises(reasonix.ConnectError, match="limit on open files") as caught:
+        connect().stream("hi")
+    assert (caught.value.__cause__.errno, len(responses.calls)) == (errno.EMFILE, 1)
+
+
+def test_a_module_that_cannot_be_loaded_fails_the_call_with_our_error(server, monkeypatch):
+    """As when no descriptor is left to read it with, or the interpreter is shutting down."""
+    monkeypatch.setitem(sys.modules, "reasonix.codec.validation", None)
+    server.play(call("f", {}))
+    with pytest.raises(reasonix.ConnectError, match="cannot call a strict tool"):
+        server.connect().complete("hi", tools=[reasonix.Tool("f", strict=True)])
+
+
+def test_a_recorder_that_swaps_urllib3s_connections_sees_ours(server, monkeypatch):
+    class Recorded(urllib3.connection.HTTPConnection):
+        def putrequest(self, method, url, *args, **options):
+            seen.append((method, url))
+            super().putrequest(method, url, *args, **options)
+
+    seen = []
+    monkeypatch.setattr(urllib3.HTTPConnectionPool, "ConnectionCls", Recorded)
+    server.play("hello")
+    assert server.connect().complete("hi").text == "hello"
+    assert seen == [("POST", "/v1/chat/completions")]
+
+
+def test_what_urllib3_logs_for_others_is_left_as_it_is(server, caplog):
+    server.play("hello")
+    server.connect(api_key="secret-key-123").complete("hi")
+    logging.getLogger("urllib3.connectionpool").warning("theirs: %s", "secret-key-123")
+    assert caplog.records[-1].args == ("secret-key-123",)

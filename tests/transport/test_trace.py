@@ -80,3 +80,8 @@ def test_a_trace_that_fails_later_costs_no_answer(server, tmp_path, monkeypatch,
     server.play(reply)
     assert server.connect(trace=tmp_path / "t").complete("hi").text == "paid for"
     assert "No space left" in caplog.text
+
+
+def test_a_trace_is_a_path_and_no_switch(server):
+    with pytest.raises(reasonix.ConfigError, match="a path, not bool"):
+        server.connect(trace=True)

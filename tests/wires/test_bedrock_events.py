@@ -317,3 +317,11 @@ def test_an_image_is_joined_from_its_pieces_and_keeps_its_place():
 def test_an_image_that_failed_is_no_answer():
     seen = seen_of(image_piece(PNG), delta(1, image={"error": {"message": "No ink"}}), STOP)
     assert seen.interrupted and "No ink" in str(seen.error)
+
+
+def test_the_reply_names_the_stop_sequence_that_ended_it():
+    own = {"additionalModelResponseFields": {"stop_sequence": "END"}}
+    counts = "metadata", {"usage": {"inputTokens": 1, "outputTokens": 1}}
+    stop = "messageStop", {"stopReason": "stop_sequence", **own}
+    reply = seen_of(delta(0, text="a"), stop, counts).reply
+    assert (reply.finish_reason, reply.stop_sequence) == ("stop", "END")

@@ -256,3 +256,9 @@ def test_a_hint_goes_only_to_a_model_that_takes_it(body):
 def test_a_schema_does_not_keep_another_makers_model_from_its_tools(body):
     assert "outputConfig" in body("qwen.qwen3-32b-v1:0", "Hi", schema=CITY)
     assert "outputConfig" not in body("qwen.qwen3-32b-v1:0", "Hi", schema=CITY, tools=[TOOL])
+
+
+def test_no_two_documents_have_one_name(body):
+    files = [File(PDF, name=name) for name in ("a (3)", "a", "a")]
+    content = body(CLAUDE, [Message("user", ["Compare.", *files])])["messages"][0]["content"]
+    assert len({block["document"]["name"] for block in content if "document" in block}) == 3

@@ -285,3 +285,15 @@ def test_audio_and_video_on_gemini_and_responses(sent):
 def test_media_is_known_by_its_bytes_then_its_name(tmp_path, name, data, kind):
     (tmp_path / name).write_bytes(data)
     assert File(tmp_path / name).media_type == kind
+
+
+def test_an_image_that_was_added_to_geminis_own_turn_goes_back_in_it(sent):
+    drawn = Message("assistant", ["Here.", Image(PNG)], state={"vendor": "gemini"})
+    text, picture = sent("gemini", [ASKED, drawn, ASKED])["contents"][1]["parts"]
+    assert (text["text"], picture["inlineData"]["data"]) == ("Here.", PNG64)
+
+
+def test_a_file_that_was_added_to_it_is_refused_and_not_dropped(sent):
+    turn = Message("assistant", ["Here.", File(WAV)], state={"vendor": "gemini"})
+    with pytest.raises(reasonix.ConfigError, match="a file in a message of the role 'assistant'"):
+        sent("gemini", [ASKED, turn, ASKED])

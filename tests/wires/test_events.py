@@ -1,5 +1,6 @@
 """What single events mean, wire by wire."""
 
+import base64
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import reasonix
 from reasonix import InvalidToolCall, Usage
 from reasonix.wires import turn
 
+from ..observe import PNG
 from ..sockets import DONE, delta
 from .replay import replay, sse
 
@@ -357,3 +359,68 @@ def test_a_gemini_call_that_will_continue_is_not_whole():
     parts = [{"functionCall": {"name": "a", "willContinue": True}}]
     event = {"candidates": [{"content": {"parts": parts}, "finishReason": "STOP"}]}
     assert replay("gemini", sse(event)).reply.tool_calls == ()
+
+
+def test_a_fragment_finds_its_call_by_its_id_when_its_index_is_new():
+    first, second = piece("a", '{"n"', id="1", index=0), piece("b", "{}", id="2", index=1)
+    seen = chat(first, second, piece(None, ": 1}", id="1", index=2), STOP)
+    assert seen.calls == [("a", {"n": 1}), ("b", {})]
+
+
+def test_a_thinking_part_may_be_plain_text():
+    seen = chat(delta(content=[{"type": "thinking", "thinking": "hm"}]), delta("stop", content="a"))
+    assert (seen.reply.reasoning, seen.text) == ("hm", "a")
+
+
+def test_log_probabilities_that_came_with_the_text_are_not_counted_again_at_its_end():
+    scores = [{"token": "a", "logprob": -0.5}]
+    part = {"type": "output_text", "text": "a", "logprobs": scores}
+    item = {"type": "message", "content": [part]}
+    events = [
+        {"type": "response.output_text.delta", "output_index": 0, "delta": "a", "logprobs": scores},
+        {"type": "response.output_item.done", "output_index": 0, "item": item},
+        {"type": "response.completed", "response": {"output": [item]}},
+    ]
+    reply = replay("openai-responses", sse(*events)).reply
+    assert reply.logprobs == (reasonix.Logprob("a", -0.5),)
+
+
+def test_two_whole_objects_for_one_call_are_not_guessed_between():
+    first, second = piece("a", '{"n": 1}', id="1", index=0), piece(None, '{"n": 2}', index=0)
+    seen = chat(first, second, STOP)
+    assert not seen.calls and seen.reply.invalid_tool_calls[0].raw == '{"n": 1}{"n": 2}'
+
+
+def test_the_word_null_is_no_end_mark():
+    assert chat(delta("null", content="a")).interrupted
+
+
+def test_half_a_character_of_reasoning_waits_for_its_other_half():
+    halves = (delta(reasoning_content=half) for half in ("\ud83e", "\udda6"))
+    seen = chat(*halves, delta("stop", content="a"))
+    assert seen.of(reasonix.Reasoning) == [reasonix.Reasoning("🦦")]
+
+
+def test_a_call_whose_name_comes_only_at_its_end_is_announced_then():
+    item = {"type": "function_call", "call_id": "1"}
+    whole = {**item, "name": "a", "arguments": "{}"}
+    events = [
+        {"type": "response.output_item.added", "output_index": 0, "item": item},
+        {"type": "response.output_item.done", "output_index": 0, "item": whole},
+        {"type": "response.completed", "response": {"output": [whole]}},
+    ]
+    seen = replay("openai-responses", sse(*events))
+    assert seen.of(reasonix.ToolCallStart) == [reasonix.ToolCallStart("1", "a")]
+    assert seen.calls == [("a", {})]
+
+
+def test_an_image_or_a_text_that_the_final_output_restates_comes_once():
+    drawn = {"type": "image_generation_call", "result": base64.b64encode(PNG).decode()}
+    said = {"type": "message", "content": [{"type": "output_text", "text": "a"}]}
+    events = [
+        {"type": "response.output_item.done", "output_index": 0, "item": drawn},
+        {"type": "response.output_item.done", "output_index": 1, "item": said},
+        {"type": "response.completed", "response": {"output": [drawn, said, said]}},
+    ]
+    reply = replay("openai-responses", sse(*events)).reply
+    assert (reply.text, [image.data for image in reply.images]) == ("a", [PNG])

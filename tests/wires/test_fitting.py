@@ -489,3 +489,59 @@ def test_a_refusal_that_states_a_limit_teaches_it(server, vendor, said):
         server.connect(vendor).complete(shown(png(6048, 6048, 999), *[png(9, 9)] * 20)).text == "ok"
     )
     assert [request.body.count(b"cannot be shown") for request in server.requests] == [0, 1]
+
+
+@pytest.mark.parametrize("model", [GEMINI, "openrouter/google/gemini-3-pro"])
+@pytest.mark.parametrize("beside", [{"minimum": 1}, {"anyOf": [{"minimum": 1}]}])
+def test_rules_beside_a_reference_still_hold_at_gemini(model, beside):
+    schema = as_sent(model, having({"$ref": "#/$defs/n", **beside}, **{"$defs": {"n": WHOLE}}))
+    assert all(len(node) == 1 for node in subschemas(schema) if "$ref" in node)
+    assert [fits(schema, {"a": value}) for value in (1, 0, 1.5)] == [True, False, False]
+
+
+def test_two_definitions_of_one_name_stay_apart():
+    fields = {"a": {"$ref": "#/$defs/id"}, "b": {"$ref": "#/definitions/id"}}
+    given = {"properties": fields, "$defs": {"id": TEXT}, "definitions": {"id": WHOLE}}
+    schema = as_sent("openai/m", {"type": "object", **given})
+    assert fits(schema, {"a": "x", "b": 1})
+    assert not fits(schema, {"a": 1}) and not fits(schema, {"b": "x"})
+
+
+def test_branches_that_share_a_definition_share_its_fields():
+    base = {"$ref": "#/$defs/base"}
+    branches = [{**base, "properties": {name: TEXT}} for name in "bc"]
+    given = {"anyOf": branches, "$defs": {"base": having(WHOLE, required=["a"])}}
+    schema = as_sent("openai/m", given)
+    assert (schema["properties"], schema["required"]) == ({"a": WHOLE, "b": TEXT, "c": TEXT}, ["a"])
+
+
+def test_parameters_that_are_no_object_are_told_in_words():
+    schema = as_sent("openai/m", TEXT)
+    assert schema["type"] == "object" and '"type":"string"' in schema["description"]
+
+
+def test_a_strict_tool_has_no_all_of():
+    given = having({"allOf": [WHOLE]}, required=["a"], additionalProperties=False)
+    assert as_sent("openai/m", given, strict=True)["properties"] == {"a": {"anyOf": [WHOLE]}}
+
+
+def test_a_call_of_another_tool_passes_beside_one_that_was_renamed(server):
+    server.play(call("plain", {"n": 1}))
+    reply = server.connect().complete("hi", tools=[Tool(LONG), Tool("plain")])
+    assert [(each.name, each.arguments) for each in reply.tool_calls] == [("plain", {"n": 1})]
+
+
+def test_a_jpeg_whose_size_is_not_found_is_sent():
+    endless = b"\xff\xd8" + b"\xff\xe0\0\2" * 1001
+    assert json.dumps(body_for(CLAUDE, shown(endless))).count('"base64"') == 1
+
+
+def test_a_definition_that_two_others_use_is_no_cycle():
+    def closed(**fields):
+        rules = {"required": list(fields), "additionalProperties": False}
+        return {"type": "object", "properties": fields, **rules}
+
+    a, b, leaf = ({"$ref": f"#/$defs/{name}"} for name in ("a", "b", "leaf"))
+    definitions = {"a": closed(x=leaf), "b": closed(y=leaf), "leaf": closed(n=WHOLE)}
+    body = body_for(CLAUDE, schema=closed(a=a, b=b) | {"$defs": definitions})
+    assert body["output_config"]["format"]["schema"]["$defs"] == definitions

@@ -302,3 +302,16 @@ def test_each_call_takes_one_slot_and_none_is_searched_for():
     turn = Message("assistant", tool_calls=calls, state={"vendor": "v", "layout": layout})
     order = [call.arguments["n"] for call, _ in arrange(turn, Target("v", "m"))]
     assert order == [14, 15, *range(14), *range(16, 200)] and len(compared) < 400
+
+
+def test_a_cache_mark_goes_on_the_last_block_that_may_have_one(sent):
+    thinking = {"type": "thinking", "thinking": "hm", "signature": "s"}
+    listing = {"type": "mcp_tool_listing", "mcp_server_name": "m", "tools": []}
+    paused = claude_turn([thinking, SEARCH, listing], "pause_turn").reply.message
+    last = sent("anthropic", [ASKED, paused])["messages"][-1]
+    assert last["content"] == [thinking, SEARCH | MARK, listing]
+
+
+def test_reasoning_that_responses_could_not_read_back_stays_behind(sent):
+    turn = responses_turn({"type": "reasoning", "id": "r", "summary": []}, said("a"))
+    assert "reasoning" not in json.dumps(sent("openai-responses", [ASKED, turn, ASKED])["input"])

@@ -266,3 +266,9 @@ def test_other_limits_on_tokens_are_no_overflow():
     assert type(error_of(400, "Daily token limit exceeded")) is reasonix.APIError
     said = "Input tokens per minute exceed the limit"
     assert type(error_of(429, said)) is reasonix.RateLimitError
+
+
+def test_input_that_turns_out_to_be_cached_is_not_counted_twice():
+    start = {"type": "message_start", "message": {"usage": {"input_tokens": 500}}}
+    end = claude_usage(input_tokens=0, cache_read_input_tokens=500, output_tokens=8)
+    assert replay("anthropic", sse(start, end)).reply.usage == Usage(500, 8, 500)

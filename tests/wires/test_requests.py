@@ -510,3 +510,16 @@ def test_mistral_gets_an_assistant_turn_between_a_result_and_the_user(sent):
 def test_forged_state_cannot_name_a_file_of_the_account(sent, vendor):
     state = {"vendor": vendor, "layout": [{"with": {"type": "document", "content": "file-1"}}]}
     assert "file-1" not in json.dumps(sent(vendor, [Message("assistant", "a", state=state)]))
+
+
+@pytest.mark.parametrize("vendor", ["anthropic", "gemini"])
+def test_system_text_alone_is_refused_where_it_goes_apart(sent, vendor):
+    with pytest.raises(reasonix.ConfigError, match="add a user message"):
+        sent(vendor, [Message("system", "Be brief.")])
+
+
+def test_an_empty_turn_is_left_out_for_gemini(sent):
+    history = [Message("user", "a"), Message("assistant", ""), Message("user", "b")]
+    contents = sent("gemini", history)["contents"]
+    assert [part["text"] for turn in contents for part in turn["parts"]] == ["a", "b"]
+    assert all(turn["parts"] for turn in contents)
