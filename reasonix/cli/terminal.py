@@ -99,9 +99,9 @@ class Screen:
             if thinking != self._thinking:
                 self._end_line()
             self._thinking = thinking
-            self._write(chunk.text, dim=thinking and self._dims)
-            if not thinking:
+            if not thinking:  # First, since Ctrl-C may come as soon as the text is seen.
                 self.shown.append(chunk.text)
+            self._write(chunk.text, dim=thinking and self._dims)
         elif isinstance(chunk, Restart) and self._live:
             self._end_line()
             self.shown = []

@@ -13,7 +13,7 @@ class Ran(NamedTuple):
     err: str
 
 
-class _Stream(io.TextIOWrapper):
+class Stream(io.TextIOWrapper):
     def __init__(self, data=b"", *, terminal):
         super().__init__(io.BytesIO(data), encoding="utf-8", newline="")
         self.terminal = terminal
@@ -31,10 +31,10 @@ def cli(monkeypatch):
     """Runs the command in this process, on pipes or on what it takes for a terminal."""
 
     def run(*args, stdin=b"", terminal=False):
-        out, err = _Stream(terminal=terminal), _Stream(terminal=terminal)
+        out, err = Stream(terminal=terminal), Stream(terminal=terminal)
         with monkeypatch.context() as patch:
             for name, stream in (
-                ("stdin", _Stream(stdin, terminal=terminal)),
+                ("stdin", Stream(stdin, terminal=terminal)),
                 ("stdout", out),
                 ("stderr", err),
             ):

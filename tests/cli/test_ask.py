@@ -1,5 +1,6 @@
 """ask, chat, models and demo."""
 
+import contextlib
 import json
 import os
 import signal
@@ -9,11 +10,12 @@ import sys
 import pytest
 
 import reasonix
-from reasonix.cli.terminal import Screen
+from reasonix.cli import main
 from reasonix.testing import cut, finish, hang, raw, refuse, think
 
 from ..observe import PATIENCE, PNG
 from ..sockets import delta
+from .conftest import Stream
 
 COMMAND = [sys.executable, "-m", "reasonix"]
 PIPES = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -121,6 +123,22 @@ def test_a_closed_pipe_is_quiet(server, model):
         assert (process.stderr.read(), process.wait(PATIENCE)) == (b"", 141)
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_that_cannot_be_written_is_one_error_and_none_at_exit(server, capsys):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):  # Its close flushes.
+        assert main(["models", "openai", "--base-url", server.url]) == 1
+    assert capsys.readouterr().err == "reasonix: [Errno 28] No space left on device\n"
+
+
+@posix
+def test_a_reader_that_has_left_leaves_nothing_to_flush(server, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["models", "openai", "--base-url", server.url]) == 141
+    assert capsys.readouterr().err == ""
+
+
 def test_chat_saves_and_resumes(cli, server, model, tmp_path):
     history = tmp_path / "chat.json"
     server.play("one", "two", refuse(400), "three")
@@ -141,12 +159,13 @@ def test_chat_saves_and_resumes(cli, server, model, tmp_path):
 def test_ctrl_c_in_a_chat_stops_the_answer_and_keeps_the_conversation(
     cli, server, model, monkeypatch
 ):
-    def show(screen, chunk, show=Screen.show):
-        show(screen, chunk)
-        if chunk == reasonix.Text("long"):
+    def write(stream, text, write=Stream.write):
+        written = write(stream, text)
+        if text == "long":
             raise KeyboardInterrupt
+        return written
 
-    monkeypatch.setattr(Screen, "show", show)
+    monkeypatch.setattr(Stream, "write", write)
     server.play("one", ["long", hang()], "three")
     assert cli("chat", *model, stdin=b"a\nb\nc\n", terminal=True).status == 0
     sent = [message["content"] for message in server.requests[2].json["messages"]]
@@ -249,11 +268,13 @@ def test_search_lists_each_source_once_as_text(cli, server):
     assert "cites no source" in cli(*flags).err
 
 
-def test_models_with_no_vendor_lists_the_vendors_and_their_keys(cli, monkeypatch):
+def test_models_with_no_vendor_lists_the_vendors_and_their_keys(cli, config, monkeypatch):
+    config("endpoints.lab.base_url = 'http://127.0.0.1:9'")
     monkeypatch.setenv("GROQ_API_KEY", "very-secret")
     ran = cli("models")
     rows = {line.split()[0]: " ".join(line.split()[1:]) for line in ran.out.splitlines()}
     assert (rows["groq"], rows["openai"]) == ("found in GROQ_API_KEY", "set OPENAI_API_KEY")
+    assert rows["lab"] == "none is sent"
     assert ran.status == 0 and "secret" not in ran.out
 
 
