@@ -6,6 +6,7 @@ that, which is slow, and lenient in ways that a proxy in front of us may not sha
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import http.client
 import http.server
@@ -66,8 +67,8 @@ class _DeadlineReader(io.RawIOBase):
         return count
 
 
-class ClientConnection(http.server.BaseHTTPRequestHandler):
-    """Reads requests and writes answers. A subclass implements the next four methods."""
+class ClientConnection(http.server.BaseHTTPRequestHandler, abc.ABC):
+    """Reads requests and writes answers. A subclass says what each answer is."""
 
     protocol_version = "HTTP/1.1"
     rfile: io.BufferedReader
@@ -78,21 +79,25 @@ class ClientConnection(http.server.BaseHTTPRequestHandler):
         self.limits = limits
         super().__init__(sock, address, server)  # This serves the whole connection.
 
+    @abc.abstractmethod
     def began(self) -> None:
         """Note that a request's first byte is in."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def serve(self) -> None:
         """Answer the request whose head has been read, or raise `HTTPError`."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def refused(self, error: HTTPError) -> None:
         """Note the error that is about to be the answer."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
+    def error_body(self, error: HTTPError) -> dict[str, Any]:
+        """Return the JSON of an error, in the shape that the client expects."""
+
+    @abc.abstractmethod
     def finished(self, status: int | None) -> None:
         """Note the end of a request, answered or not."""
-        raise NotImplementedError
 
     # What http.server calls.
 
@@ -158,9 +163,6 @@ class ClientConnection(http.server.BaseHTTPRequestHandler):
             on_lost=on_lost,
         )
         return self._events
-
-    def error_body(self, error: HTTPError) -> dict[str, Any]:
-        return error.body
 
     def _has_request(self, timeout: float) -> bool:
         self._reader.expect(self.limits.head, timeout)

@@ -1,4 +1,5 @@
 import contextlib
+import io
 from decimal import Decimal
 
 import attrs
@@ -8,6 +9,7 @@ import reasonix
 from reasonix.broker import Broker
 from reasonix.broker.limits import Limits
 from reasonix.broker.stores import Charge, Cost, open_store
+from reasonix.cli import main
 from reasonix.storage import redis, sql
 
 from ..observe import PATIENCE
@@ -54,6 +56,13 @@ def store(where):
 def remote(broker, token=TOKEN, model="m", **options):
     options.setdefault("retry", reasonix.Retry(attempts=1))
     return reasonix.connect(f"broker/{model}", base_url=broker.url, api_key=token, **options)
+
+
+def add_token(where, name, *flags):
+    """Return the secret of a new token, made as an operator makes one."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["broker", "token", "add", name, "--store", str(where), *map(str, flags)]) == 0
+    return printed.getvalue().strip()
 
 
 def charges(store):

@@ -2,10 +2,13 @@
 
 import select
 import socket
-
-from reasonix.transport.attempt import reset_on_close
+import struct
+import sys
 
 from ..sockets import until_closed
+
+#: As SO_LINGER, this makes a close a reset.
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
 def link(port, after=None, how="reset", direction="down"):
@@ -35,6 +38,6 @@ def link(port, after=None, how="reset", direction="down"):
                 until_closed(near)
                 until_closed(far)
             elif how == "reset":
-                reset_on_close(near)
+                near.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
 
     return handler

@@ -126,6 +126,11 @@ def test_each_mistake_is_named_and_changes_nothing(gateway):
         ("GET usage?by=colour", {}, 400, "by takes"),
         ("GET usage?snice=7d", {}, 400, "since"),
         ("GET errors?since=soon", {}, 400, "15m"),
+        ("GET errors?limit=-1", {}, 400, "whole number"),
+        ("GET usage?by=day&by=token", {}, 400, "given twice"),
+        ("GET tokens/nobody", {}, 404, "no token has this name"),
+        ("POST tokens/boss/rotate", {"spend": 1}, 400, "takes no field"),
+        ("GET secrets", {}, 404, "no such route"),
     ]:
         response = gateway.api(*route.split(), **body)
         assert response.status_code == status and said in response.json()["error"]["message"]

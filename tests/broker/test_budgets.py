@@ -21,7 +21,7 @@ from reasonix.broker.tokens import mint, today
 from reasonix.testing import finish, pause, refuse
 
 from ..observe import PATIENCE, Seen, eventually, set_after
-from .conftest import change, charges, costs, remote
+from .conftest import add_token, change, charges, costs, remote
 
 FORMATS = Path(__file__).parents[1] / "formats"
 #: A tenth of a cent for each token.
@@ -187,9 +187,8 @@ def test_fields_of_a_later_release_are_skipped_and_kept(store, where):
     assert charges(store) == [("2030-01-01", "ci", "m", 1, 2, 3)]
 
 
-def test_only_the_requests_that_bring_an_unknown_fee_are_refused(server, start, store, where):
-    secret, token = mint("ci", spend="5")
-    store.add(token)
+def test_only_the_requests_that_bring_an_unknown_fee_are_refused(server, start, where):
+    secret = add_token(where, "ci", "--spend", 5)
     server.play("hello")
 
     def client(price):
@@ -205,8 +204,7 @@ def test_only_the_requests_that_bring_an_unknown_fee_are_refused(server, start, 
 def test_the_known_part_of_a_cost_is_charged_and_the_request_counts_as_unpriced(
     start, store, where
 ):
-    secret, token = mint("ci", spend="0.25")
-    store.add(token)
+    secret = add_token(where, "ci", "--spend", "0.25")
 
     class Partly(reasonix.Provider):
         price = PRICE

@@ -309,3 +309,17 @@ def test_the_input_limit_is_the_brokers_unless_a_window_is_given(start):
     provider.context_window, provider.input_limit = 400, 272
     broker = start(provider)
     assert (remote(broker).input_limit, remote(broker, context_window=9).input_limit) == (272, None)
+
+
+def test_a_failure_to_count_is_the_vendors_own(start):
+    class Refusing(ScriptedProvider):
+        def count_tokens(self, request, **options):
+            raise reasonix.RateLimitError("slow down", status=429, retry_after=7)
+
+    with pytest.raises(reasonix.RateLimitError, match=r"^slow down$") as caught:
+        remote(start(Refusing())).count_tokens("hi")
+    assert caught.value.retry_after == 7
+
+
+def test_a_brokers_repr_has_its_address_and_no_token(broker):
+    assert repr(broker) == f"<Broker {broker.url}>"

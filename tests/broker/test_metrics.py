@@ -7,12 +7,10 @@ import requests
 
 import reasonix
 from reasonix.broker import Broker
-from reasonix.broker.stores import open_store
-from reasonix.broker.tokens import mint
 from reasonix.testing import ScriptedProvider, cut, hang, refuse
 
 from ..observe import Seen, eventually
-from .conftest import TOKEN, remote
+from .conftest import TOKEN, add_token, remote
 
 
 def scrape(broker, token=TOKEN):
@@ -62,9 +60,8 @@ def test_no_label_is_a_clients_text(broker):
 
 
 def test_only_the_master_and_tokens_made_for_it_may_read(start, tmp_path):
-    (plain, one), (special, two) = mint("plain"), mint("special", metrics=True)
-    with contextlib.closing(open_store(tmp_path / "db")) as store:
-        assert store.add(one) and store.add(two)
+    plain = add_token(tmp_path / "db", "plain")
+    special = add_token(tmp_path / "db", "special", "--metrics")
     broker = start(store=tmp_path / "db")
     statuses = [scrape(broker, token).status_code for token in ("", plain, special, TOKEN)]
     assert statuses == [401, 403, 200, 200]

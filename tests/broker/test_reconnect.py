@@ -15,14 +15,12 @@ import requests
 import reasonix
 from reasonix.broker.gate import Gate
 from reasonix.broker.limits import Limits
-from reasonix.broker.stores import open_store
-from reasonix.broker.tokens import mint
 from reasonix.testing import ScriptedProvider, call, cut, hang, pause, refuse, think
 from reasonix.transport import resume
 
 from ..observe import PATIENCE, Seen, eventually, our_threads
 from ..sockets import CHUNKED, answers, chunk, free_port, pipe, port_of
-from .conftest import TOKEN, remote
+from .conftest import TOKEN, add_token, remote
 from .links import link
 from .test_metrics import metric
 from .test_native import DONE, FACTS, OPEN, frame
@@ -210,9 +208,7 @@ def test_a_broker_that_does_not_know_the_stream_starts_nothing(server, start, ra
 
 
 def test_a_held_stream_keeps_its_slot_and_is_its_tokens_alone(server, start, tmp_path):
-    secret, token = mint("ci", streams=1)
-    with contextlib.closing(open_store(tmp_path / "db")) as store:
-        store.add(token)
+    secret = add_token(tmp_path / "db", "ci", "--streams", 1)
     go, broker = threading.Event(), start(store=tmp_path / "db")
     server.play(["a", pause(go), "b"])
     ask(broker, token=secret).close()
@@ -326,3 +322,24 @@ def test_closing_interrupts_a_followed_stream_and_ends_a_held_one(server, start)
     broker.close()
     assert "shutting down" in str(Seen(stream).error)
     eventually(lambda: not our_threads())
+
+
+def test_a_held_stream_beats_while_the_model_is_silent(server, broker):
+    go, lines = threading.Event(), []
+    server.play(["a", pause(go), "b"])
+    with ask(broker, Heartbeat=0.01) as response:
+        for line in response.iter_lines(None):
+            lines.append(line)
+            if lines.count(b": heartbeat") == 2:
+                go.set()
+    assert b'"content":"ab"' in b"".join(lines)
+    # Heartbeats count in a client's position, so one that rejoins must get them too.
+    assert list(ask(broker, "/stream/rejoin", Position=0).iter_lines(None)) == lines
+
+
+@pytest.mark.parametrize("header", ["Heartbeat", "Reconnect"])
+@pytest.mark.parametrize("seconds", ["soon", "nan"])
+def test_a_time_that_is_no_number_is_refused_by_name(server, broker, header, seconds):
+    response = ask(broker, **{header: seconds})
+    assert (response.status_code, server.requests) == (400, [])
+    assert response.json()["error"]["message"] == f"Reasonix-{header} must be a number of seconds"

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import sqlite3
+import threading
 import time
 
 import pytest
@@ -13,11 +14,11 @@ import reasonix
 from reasonix.broker.limits import Limits
 from reasonix.broker.stores import Admission, Charge, Cost, Lease, StoreDown, open_store
 from reasonix.broker.tokens import mint
-from reasonix.testing import cut, hang, refuse
+from reasonix.testing import cut, hang, pause, refuse
 
 from ..observe import Seen, eventually, is_private
 from ..sockets import free_port, redis_server
-from .conftest import charges, remote
+from .conftest import add_token, charges, remote
 
 
 @pytest.fixture
@@ -131,9 +132,7 @@ def test_a_stream_that_did_not_end_is_charged_by_estimate(replicas, server, stor
 
 
 def test_the_file_is_private_and_holds_neither_secret_nor_prompt(server, start, tmp_path):
-    secret, token = mint("ci")
-    with contextlib.closing(open_store(tmp_path / "db")) as store:
-        store.add(token)
+    secret = add_token(tmp_path / "db", "ci")
     server.play("the answer")
     remote(start(store=tmp_path / "db"), secret).complete("the prompt")
     for path in tmp_path.glob("db*"):
@@ -204,3 +203,35 @@ def test_redis_counts_a_repeated_charge_once_and_knows_its_version(redis_url):
     redis.Redis.from_url(redis_url).set("reasonix:version", 4)
     with pytest.raises(StoreDown, match="Upgrade"):
         open_store(redis_url).usage()
+
+
+def test_charges_that_a_closing_broker_cannot_store_are_in_its_log(
+    server, start, tmp_path, monkeypatch, caplog
+):
+    def down(*args):
+        raise StoreDown("gone")
+
+    go, broker = threading.Event(), start(store=tmp_path / "db")
+    server.play(["a", pause(go), "b"])
+    streams = [remote(broker).stream("hi") for _ in range(2)]
+    with contextlib.closing(open_store(tmp_path / "db")) as store:
+        monkeypatch.setattr(type(store), "settle", down)
+    go.set()
+    assert [Seen(stream).reply.text for stream in streams] == ["ab", "ab"]
+    broker.close()
+    lost = [line for line in caplog.messages if line.startswith("a charge is lost")]
+    assert len(lost) == 2 and all("input_tokens=10 output_tokens=5" in line for line in lost)
+
+
+def test_of_two_operators_who_add_one_name_at_once_only_one_succeeds(store, where, monkeypatch):
+    first, second, state_of = mint("ci")[1], mint("ci")[1], store._state_of
+
+    def overtaken(name):
+        state = state_of(name)
+        with contextlib.closing(open_store(where)) as other:
+            other.add(first)
+        return state
+
+    monkeypatch.setattr(store, "_state_of", overtaken)
+    assert not store.add(second)
+    assert [token.digest for token in store.tokens()] == [first.digest]

@@ -8,9 +8,9 @@ import pytest
 
 import reasonix
 from reasonix.broker import Broker
-from reasonix.broker.manage import TokenManager
-from reasonix.broker.stores import open_store
 from reasonix.testing import ScriptedProvider, ScriptedServer, refuse
+
+from ..broker.conftest import add_token
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -21,8 +21,8 @@ USER = '"><script>alert(2)</script>' + "w" * 150
 @pytest.fixture
 def site(tmp_path):
     where = tmp_path / "broker.db"
-    with ScriptedServer("hello") as server, contextlib.closing(open_store(where)) as store:
-        tokens, price = TokenManager(store, is_command=True), reasonix.Price(1000, 1000)
+    with ScriptedServer("hello") as server:
+        price = reasonix.Price(1000, 1000)
         models = {
             MODEL: server.connect(price=price),
             "pool": reasonix.Pool([ScriptedProvider(refuse(503)), ScriptedProvider("well")]),
@@ -39,10 +39,10 @@ def site(tmp_path):
                 except reasonix.APIError as error:
                     return error.code
 
-            app = tokens.add("app", {"spend": "0.06", "user_spend": "0.03", "per": "month"})
+            app = add_token(where, "app", "--spend=0.06", "--user-spend=0.03", "--per=month")
             assert [ask(app) for _ in range(3)] == [None, None, "user_budget_spent"]
-            assert ask(tokens.add("plain", {}), "pool") is None
-            admin = tokens.add("boss", {}, admin=True)
+            assert ask(add_token(where, "plain"), "pool") is None
+            admin = add_token(where, "boss", "--admin")
             yield types.SimpleNamespace(broker=broker, admin=admin, app=app, ask=ask, where=where)
 
 

@@ -16,8 +16,7 @@ from reasonix import (
     Outcome,
 )
 from reasonix.cli import options, progress
-from reasonix.testing import hang, refuse
-from reasonix.testing.batches import ScriptedBatchService
+from reasonix.testing import ScriptedBatchService, hang, refuse
 from reasonix.transport import client
 
 from ..batch.conftest import prompt_of, shout

@@ -1,12 +1,13 @@
-import concurrent.futures
 import contextlib
 import json
+import logging
 import os
 import re
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
@@ -21,6 +22,48 @@ from ..observe import PATIENCE, Seen, eventually
 from ..sockets import free_port, is_listening, running
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
+
+
+@pytest.fixture
+def beside(cli, monkeypatch):
+    """Runs `reasonix broker ...` here and `act` on a thread, and then sends the signal `stop`."""
+
+    def run(act, *args, stop="SIGTERM"):
+        def act_and_stop():
+            eventually(lambda: signal.getsignal(number) is not ignore)
+            try:
+                act()
+            finally:
+                signal.raise_signal(number)
+
+        number, ignore = getattr(signal, stop), lambda *_: None
+        with contextlib.ExitStack() as stack:
+            stack.callback(signal.signal, number, signal.signal(number, ignore))
+            handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}
+            # The command takes the process for its own.
+            patch = stack.enter_context(monkeypatch.context())
+            patch.setattr(sys, "setswitchinterval", lambda seconds: None)
+            patch.setattr(logging.root, "handlers", [])
+            for name in "logThreads", "logProcesses", "logMultiprocessing":
+                patch.setattr(logging, name, getattr(logging, name))
+            for log in logging.root, logging.getLogger("reasonix.broker"):
+                stack.callback(log.setLevel, log.level)
+            acted = stack.enter_context(ThreadPoolExecutor(1)).submit(act_and_stop)
+            ran = cli("broker", *args)
+            acted.result()
+            assert handlers == {n: signal.getsignal(n) for n in handlers}
+        return ran
+
+    return run
+
+
+def awaited(pattern, stream):
+    """Return the match in what the running command has printed."""
+    return eventually(lambda: re.search(pattern, stream.buffer.getvalue().decode()))
+
+
+def served_url():
+    return awaited(r"serving .* at (http://[\d.:]+)", sys.stderr)[1]
 
 
 def test_tokens_are_added_listed_and_revoked(cli):
@@ -163,25 +206,16 @@ def test_serve_makes_a_token_once_and_sigterm_lets_streams_finish(cli, server, c
     ]
 
 
-@posix
-def test_serve_takes_models_from_flags_and_a_token_from_the_environment(cli, server, monkeypatch):
+def test_serve_takes_models_from_flags_and_a_token_from_the_environment(beside, monkeypatch):
     monkeypatch.setenv("REASONIX_BROKER_TOKEN", "t" * 20)
-    monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)  # It is our process.
-    port, names = free_port(), []
-    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    names = []
 
     def client():
-        eventually(lambda: is_listening(port))
-        try:
-            remote = reasonix.connect("broker/a", base_url=f"127.0.0.1:{port}", api_key="t" * 20)
-            names.extend(remote.models())
-        finally:
-            os.kill(os.getpid(), signal.SIGINT)
+        remote = reasonix.connect("broker/a", base_url=served_url(), api_key="t" * 20)
+        names.extend(remote.models())
 
-    threading.Thread(target=client).start()
-    ran = cli("broker", "serve", "-m", "a=ollama/x", "-m", "vllm/y", "--port", port)
+    ran = beside(client, "serve", "-m", "a=ollama/x", "-m", "vllm/y", "--port", 0, stop="SIGINT")
     assert (ran.status, ran.out, names) == (130, "", ["a", "vllm/y"])
-    assert before == {number: signal.getsignal(number) for number in before}
 
 
 @posix
@@ -259,7 +293,7 @@ def test_sighup_reloads_under_load_and_a_wrong_file_changes_nothing(cli, server,
     with (
         open(tmp_path / "log", "w") as log,
         running(*command, port=port, env=env, stderr=log) as process,
-        concurrent.futures.ThreadPoolExecutor(3) as pool,
+        ThreadPoolExecutor(3) as pool,
     ):
         stream = connect("old").stream("hi")
         steady = connect("m")  # A client reads the config file too, which will be wrong.
@@ -288,24 +322,60 @@ def test_sighup_reloads_under_load_and_a_wrong_file_changes_nothing(cli, server,
     assert "model_not_found" in cli("broker", "errors", "--since", "1h").out
 
 
-def test_serve_runs_where_there_is_no_sighup(cli, monkeypatch):
+def test_serve_runs_where_there_is_no_sighup(beside, monkeypatch):
     monkeypatch.delattr(signal, "SIGHUP", raising=False)
-    monkeypatch.setattr(sys, "setswitchinterval", lambda seconds: None)
-    port = free_port()
-
-    def stop():
-        eventually(lambda: is_listening(port))
-        signal.raise_signal(signal.SIGINT)
-
-    threading.Thread(target=stop).start()
-    assert cli("broker", "serve", "-m", "vllm/y", "--port", port).status == 130
+    assert beside(served_url, "serve", "-m", "vllm/y", "--port", 0, stop="SIGINT").status == 130
 
 
-def test_the_demo_has_something_in_each_section_of_the_page():
-    command = [sys.executable, "-m", "reasonix", "broker", "demo"]
-    with running(*command, stdout=subprocess.PIPE, text=True) as process:
-        said = "".join(process.stdout.readline() for _ in range(4))
-        url, headers = re.search(r"http\S+", said)[0], {"X-Api-Key": said.split()[-1]}
+@posix
+def test_each_line_of_the_log_has_its_time_and_a_reload_has_one_line(beside, config):
+    def operator():
+        served_url()
+        for text, said in ("broker.models = ['vllm/b']", "reloaded;"), ("\n", "not reloaded"):
+            config(text)
+            signal.raise_signal(signal.SIGHUP)
+            awaited(said, sys.stderr)
+
+    config("broker.models = ['vllm/a']")
+    ran = beside(operator, "serve", "--port", 0)
+    timed = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d,\d{3} (.*)"
+    _, _, reloaded, refused, last = (re.fullmatch(timed, ln)[1] for ln in ran.err.splitlines())
+    assert (reloaded, last) == ("reloaded; serving vllm/b", "stopping; streams have 30 s to finish")
+    assert refused.startswith("not reloaded, so the old config stays: name models with -m")
+    assert ran.status == 0
+
+
+def test_a_stranger_is_a_line_of_the_json_log_and_a_count_among_the_errors(beside, cli):
+    def stranger():
+        assert requests.get(f"{served_url()}/v1/models").status_code == 401
+        awaited('"status"', sys.stderr)
+
+    ran = beside(stranger, "serve", "-m", "vllm/a", "--log", "json", "--port", 0)
+    lines = [json.loads(line) for line in ran.err.splitlines()]
+    assert all(re.fullmatch(r"[\d-]{10}T[\d:]{8}\.\d{3}Z", line["time"]) for line in lines)
+    assert [(line["route"], line["status"]) for line in lines if "status" in line] == [
+        ("models", 401)
+    ]
+    assert (lines[-1]["level"], lines[-1]["message"][:8]) == ("info", "stopping")
+    assert cli("broker", "errors").err.endswith("which are only counted: 1\n")
+
+
+@posix
+@pytest.mark.parametrize("hard, raised", [(5000, 5000), (10**6, 8192), (-1, 8192)])
+def test_serve_asks_for_enough_descriptors_within_the_hard_limit(beside, monkeypatch, hard, raised):
+    asked = []
+    monkeypatch.setattr("resource.getrlimit", lambda _: (1024, hard))
+    monkeypatch.setattr("resource.setrlimit", lambda _, limits: asked.append(limits))
+    beside(served_url, "serve", "-m", "vllm/a", "--port", 0)
+    assert asked == [(raised, hard)]
+
+
+def test_the_demo_has_something_in_each_section_of_the_page(beside):
+    def visitor():
+        url, token = awaited(r"(?s)(http\S+).*(rx-\S+).*Ctrl-C", sys.stdout).groups()
+        headers = {"X-Api-Key": token}
         for path in ("tokens", "usage", "users", "errors"):
             assert len(requests.get(url + path, headers=headers).json()) > 1
         assert '"resting": true' in requests.get(f"{url}status", headers=headers).text
+
+    assert beside(visitor, "demo").status == 0

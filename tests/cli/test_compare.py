@@ -15,8 +15,7 @@ from reasonix import ConfigError, Usage
 from reasonix.cli.compare.expected import Expected, matches
 from reasonix.cli.compare.stats import mcnemar_p, wilson_interval
 from reasonix.cli.tables.cells import Cell
-from reasonix.testing import finish, refuse
-from reasonix.testing.batches import ScriptedBatchService
+from reasonix.testing import ScriptedBatchService, finish, refuse
 
 A, B = ["--prompt", "A {text}"], ["--prompt", "B {text}"]
 SMALL, LARGE = ["-m", "openai/small"], ["-m", "openai/large"]
@@ -222,6 +221,8 @@ def test_a_workbook_has_costs_as_numbers(batch):
     "flags, words",
     [
         (["--expect", "truth"], "{truth}"),
+        (["--expect", "mood="], "names no column"),
+        (["--report", "folder.html"], "not a regular file"),
         (["--expect", "Text"], "only have to copy"),
         (["--expect", "mood=gold"], "no --schema has fields"),
         (["--schema", "a, b", "--expect", "c=gold"], "has no field c"),
@@ -240,6 +241,7 @@ def test_a_workbook_has_costs_as_numbers(batch):
 def test_a_mistake_is_refused_before_any_request(batch, server, flags, words):
     write('a,"3,5"')
     Path("p.json").write_text("{text}")
+    Path("folder.html").mkdir()
     ran = batch(*A, *SMALL, *flags)
     assert (ran.status, server.requests) == (2, []) and words in ran.err
 
@@ -290,3 +292,35 @@ def test_a_price_that_is_given_later_covers_the_saved_rows(batch, config, server
     assert (same, float(cost), estimated) == (small, 0.03, True)
     assert [float(row["cost_2"]) for row in output()] == [0.01] * 3
     assert len(server.requests) == sent
+
+
+def test_the_chart_names_the_variants_whose_cost_is_unknown(batch):
+    flags = *A, *SMALL, *LARGE, "-m", "openai/unpriced", "--expect", "gold", "--report", "r.html"
+    for _ in range(2):  # The second run has only saved rows.
+        assert batch(*flags).status == 0
+        assert "since the cost is unknown: 3." in Path("r.html").read_text("utf-8")
+
+
+def test_a_variant_whose_rows_were_all_refused_has_cost_nothing(batch):
+    write("refused,yes")
+    assert batch(*A, *B, *SMALL, "--report", "r.json").status == 1
+    assert report("failed", "cost") == [(1, 0), (1, 0)]
+
+
+def test_a_cell_may_expect_null_or_a_list(batch, server):
+    server.play('{"stars": null, "tags": ["a"]}')
+    Path("in.csv").write_text('text,stars,tags\nx,null,"[""a""]"\n')
+    flags = "--schema", "stars: int?, tags: list", "--expect", "stars", "--expect", "tags"
+    ran = batch(*A, *SMALL, *flags)
+    assert output()[0]["correct"] == "true" and "cannot be" not in ran.err
+
+
+def test_a_base_url_may_serve_several_models_of_one_vendor(batch, server, monkeypatch):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    assert batch(*A, *SMALL, *LARGE, "--base-url", server.url).status == 0
+    assert {request.json["model"] for request in server.requests} == {"small", "large"}
+
+
+def test_a_batch_needs_a_prompt(batch):
+    ran = batch(*SMALL)
+    assert ran.status == 2 and "one of --prompt and --prompt-file is required" in ran.err

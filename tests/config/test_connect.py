@@ -5,7 +5,7 @@ import responses
 
 import reasonix
 from reasonix import ConfigError, UnknownModelError
-from reasonix.config.presets import PRESETS
+from reasonix.cli import main
 from reasonix.testing import refuse
 
 CHAT = "/chat/completions"
@@ -48,7 +48,13 @@ KEY_HEADERS = {"anthropic": "x-api-key", "gemini": "x-goog-api-key", "azure": "a
 TESTED_APART = {"bedrock", "vertex", "voyage", "broker"}
 
 
-@pytest.mark.parametrize("vendor", sorted(PRESETS.keys() - TESTED_APART))
+def test_every_vendor_that_the_command_lists_is_tested(capsys):
+    assert main(["models"]) == 0
+    _, *listed = (line.split()[0] for line in capsys.readouterr().out.splitlines())
+    assert set(listed) == VENDORS.keys() | TESTED_APART
+
+
+@pytest.mark.parametrize("vendor", sorted(VENDORS))
 def test_a_preset_has_its_url_variable_and_header(vendor, monkeypatch):
     variable, url = VENDORS[vendor]
     monkeypatch.setenv(variable, " pasted-key\r\n")

@@ -214,3 +214,15 @@ def test_a_wrong_request_is_a_400(server, broker, body, said):
     response = post(broker, **body)
     assert response.status_code == 400 and said in response.json()["error"]["message"]
     assert server.requests == []
+
+
+def test_a_filtered_answer_says_so(server, sdk):
+    server.play(["So", finish("content_filter")])
+    (choice,) = sdk().chat.completions.create(model="m", messages=HI).choices
+    assert (choice.message.content, choice.finish_reason) == ("So", "content_filter")
+
+
+def test_a_whole_call_whose_arguments_are_not_json_arrives_as_it_was_written(server, sdk):
+    server.play(call("weather", "{city: Oslo}"))
+    (choice,) = sdk().chat.completions.create(model="m", messages=HI, tools=TOOLS).choices
+    assert [made.function.arguments for made in choice.message.tool_calls] == ["{city: Oslo}"]

@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 
 from reasonix import Message, Price
 from reasonix.broker import Broker
-from reasonix.broker.stores import open_store
-from reasonix.broker.tokens import mint
 from reasonix.doors import signatures
 from reasonix.testing import ScriptedServer, think
 
+from ..broker.conftest import add_token
 from ..observe import PATIENCE
 from ..sockets import port_of
 from .conftest import SCHEMA, TURN_DOORS, WIRES, returned
@@ -196,10 +195,9 @@ def spliced(draw, whole, pieces):
 @pytest.fixture(scope="module")
 def send(tmp_path_factory):
     """Posts a body, checks the answer, and returns its status. The token has both budgets."""
-    secret, token = mint("ci", budget=10**15, spend=10**6)
     where = tmp_path_factory.mktemp("fuzz") / "db"
+    secret = add_token(where, "ci", "--budget", 10**15, "--spend", 10**6)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.closing(open_store(where))).add(token)
         server = stack.enter_context(ScriptedServer([think("hm"), "ok"]))
         models = {vendor: server.connect(vendor, price=Price(1, 1)) for vendor in WIRES}
         strict, lenient = (

@@ -2,13 +2,11 @@
 
 import base64
 import json
-import types
 
 import pytest
 import requests
 
 from reasonix import Citation, File, Image, Message, Reasoning, Text, ToolCall, Usage
-from reasonix.doors import intake
 from reasonix.testing import call, cut, fail, finish, raw, refuse, think
 
 from ..observe import PDF, PNG
@@ -241,10 +239,9 @@ def test_only_harmless_betas_and_edits_pass(server, behind):
     assert server.requests[1].json["context_management"] == edits["context_management"]
 
 
-def test_what_claude_code_adds_is_left_out_for_another_model(server, start, monkeypatch):
+def test_what_claude_code_adds_is_left_out_for_another_model(server, start):
     server.play("ok")
-    monkeypatch.setattr(intake, "lookup", lambda *_: types.SimpleNamespace(max_output=8000))
-    provider = server.connect("deepseek")
+    provider = server.connect("deepseek/deepseek-chat")
     provider.catalog = "deepseek"
     asked = {
         "system": [text("x-anthropic-billing-header: cch=1;"), text("Be brief.")],
@@ -258,7 +255,7 @@ def test_what_claude_code_adds_is_left_out_for_another_model(server, start, monk
         *("tools.defer_loading", "tools.tool_search"),
     ]
     sent = server.requests[0].json
-    assert (sent["max_tokens"], sent["messages"][0]["content"]) == (8000, "Be brief.")
+    assert (sent["max_tokens"], sent["messages"][0]["content"]) == (8192, "Be brief.")
 
 
 def test_content_and_settings_are_read(start):
@@ -548,3 +545,35 @@ def test_every_model_is_active(broker, claude):
     assert [model.lifecycle for model in models.list()] == ["active", "active"]
     assert len(list(models.list(lifecycle=["deprecated", "active"]))) == 2
     assert list(models.list(lifecycle=["retired"])) == []
+
+
+def test_a_quote_is_placed_in_the_document_that_has_it(start):
+    pdf = {
+        "type": "base64",
+        "media_type": "application/pdf",
+        "data": base64.b64encode(PDF).decode(),
+    }
+    sources = [pdf, {"type": "text", "data": "Dry."}, {"type": "text", "data": "Ten pages."}]
+    asked = user(*({"type": "document", "source": source} for source in sources))
+    says = Says("Ten", citations=(Citation(None, "Notes", "pages", 0, 3),))
+    (block,) = post(start(says), "messages", messages=[asked]).json()["content"]
+    (cited,) = block["citations"]
+    assert (cited["document_index"], cited["start_char_index"]) == (2, 4)
+
+
+def test_another_model_gets_a_browsers_state_as_text_and_a_wait_as_a_function(start):
+    says, state = Says(), {"type": "browser_state", "tabs": [{"title": "Shop"}]}
+    used = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "look"}]}
+    history = [HI, used, user({"type": "tool_result", "tool_use_id": "a", "content": [state]})]
+    tools = [{"type": "wait_20261101", "name": "wait"}]
+    assert ignored(post(start(says), "messages", messages=history, tools=tools)) == []
+    (request,) = says.requests
+    assert json.loads(request.messages[-1].text) == state
+    assert "maximum" not in request.tools[0].parameters["properties"]["timeout_seconds"]
+
+
+def test_an_images_transformations_are_named_as_ignored(start):
+    source = {"type": "url", "url": "https://x.test/a.png"}
+    image = {"type": "image", "source": source, "transformations": {"oversized_image": "error"}}
+    response = post(start(Says()), "messages", messages=[user(image)])
+    assert ignored(response) == ["image.transformations"]

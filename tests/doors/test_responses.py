@@ -12,6 +12,7 @@ from ..observe import PDF, PNG
 from .conftest import HI, SCHEMA, WIRES, Says, events, ignored, post, refused
 
 WEATHER = {"type": "function", "name": "weather", "parameters": SCHEMA, "strict": False}
+PICTURE = {"type": "input_image", "image_url": "https://x.test/a.png"}
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
@@ -317,6 +318,7 @@ def test_the_output_of_a_stored_call_is_refused_and_not_dropped(behind):
         ({"input": [{"id": "msg_1"}]}, "stores no items"),
         ({"input": [{"type": "computer_call"}]}, "computer_call"),
         ({"input": [{"role": "tool", "content": "x"}]}, "a role is"),
+        ({"input": [{"role": "system", "content": [PICTURE]}, HI]}, "takes only text"),
         ({"input": [{"role": "user", "content": [{"type": "input_video"}]}]}, "input_video"),
         ({"input": [{**HI, "content": [{"type": "input_file", "file_url": __file__}]}]}, "URL"),
         ({"input": [{**HI, "content": [{"type": "input_file", "file_data": __file__}]}]}, "data"),
@@ -331,3 +333,10 @@ def test_the_output_of_a_stored_call_is_refused_and_not_dropped(behind):
 def test_a_wrong_request_is_a_400(server, broker, body, said):
     assert said in refused(post(broker, "responses", **body))
     assert server.requests == []
+
+
+@both_ways
+def test_an_answer_that_ran_out_while_thinking_has_its_thoughts(server, broker, stream):
+    server.play([think("Let me see"), finish("length")])
+    item = output(broker, stream)[0]
+    assert item["type"] == "reasoning" and "Let me see" in json.dumps(item)

@@ -16,7 +16,6 @@ import reasonix
 import reasonix.otel
 from reasonix import observe
 from reasonix.broker import Broker
-from reasonix.otel.attributes import CAPTURE_VARIABLE
 from reasonix.testing import ScriptedProvider, call, cut, finish, hang, raw, refuse, think
 
 from ..observe import PNG, Seen, eventually
@@ -40,8 +39,7 @@ class Watched:
 
 
 @pytest.fixture
-def watched(monkeypatch, caplog):
-    monkeypatch.delenv(CAPTURE_VARIABLE, raising=False)
+def watched(caplog):
     made = Watched()
     reasonix.otel.instrument(tracer_provider=made.tracers, meter_provider=made.meters)
     yield made
@@ -74,7 +72,7 @@ def test_spans_nest_and_never_leak_into_the_caller(watched, server):
 
 
 def test_content_comes_only_by_the_standard_variable(watched, monkeypatch):
-    monkeypatch.setenv(CAPTURE_VARIABLE, "span_only")
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "span_only")
     provider = ScriptedProvider([think("Hm."), call("look", {"city": "Oslo"})], "Cold.")
     asked = reasonix.Message("user", ["Where?", reasonix.Image(PNG)])
     reasonix.Agent(provider, tools=[look]).run(asked)

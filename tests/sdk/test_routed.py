@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import openai
@@ -122,13 +123,16 @@ def test_failures_are_the_sdks_errors_and_are_not_tried_again(server, home, clie
 
 def test_the_sdks_timeout_ends_a_silence_as_it_does_without_us(server, home, client):
     server.play(["So far", hang()])
-    kinds = []
-    for url, http in (home, client({"m": server.connect()})), (server.url, None):
-        stream = chat(url, http, timeout=1.5)
+
+    def kind_of_error(stream):
         with pytest.raises(Exception, match=r"(?i)timed out|silent") as raised:
             list(stream)
-        kinds.append(raised.type)
-    assert kinds[0] is kinds[1]
+        return raised.type
+
+    ways = (home, client({"m": server.connect()})), (server.url, None)
+    with ThreadPoolExecutor(2) as threads:
+        ours, theirs = threads.map(kind_of_error, [chat(*way, timeout=1.5) for way in ways])
+    assert ours is theirs
 
 
 def test_the_sdks_timeout_spares_a_slow_reader(server, home, client):
@@ -139,6 +143,18 @@ def test_the_sdks_timeout_spares_a_slow_reader(server, home, client):
         if text_in(event) == "a":
             threading.Event().wait(1.7)
     assert text == "ab"
+
+
+def test_a_stream_may_have_no_timeout(server, home, client):
+    server.play("Hi.")
+    assert text_of(chat(home, client({"m": server.connect()}), timeout=None)) == "Hi."
+
+
+def test_a_body_of_the_wrong_shape_is_the_callers_mistake(server, home, client):
+    sdk = gpt(home, client({"m": server.connect()}))
+    with pytest.raises(openai.BadRequestError, match="temperature"):
+        sdk.chat.completions.create(model="m", messages=HELLO, temperature="warm")
+    assert not server.requests
 
 
 def test_a_cache_answers_the_second_time(server, home, client, tmp_path):

@@ -103,3 +103,15 @@ def test_the_official_sdk_understands_the_server(scripted_server):
     with client, client.chat.completions.stream(model="m", messages=[]) as stream:
         message = stream.get_final_completion().choices[0].message
     assert (message.content, message.tool_calls[0].function.arguments) == ("hello", '{"n": 1}')
+
+
+def test_a_mistake_in_a_script_is_printed(scripted_server, capsys):
+    scripted_server.play(lambda request: request.json["mesages"])
+    with pytest.raises(reasonix.ReasonixError):
+        scripted_server.connect(retry=reasonix.Retry(attempts=1)).complete("hi")
+    assert "KeyError: 'mesages'" in capsys.readouterr().err
+
+
+def test_a_delete_is_a_404_and_uses_no_reply(scripted_server):
+    assert requests.delete(f"{scripted_server.url}/files/a").status_code == 404
+    assert scripted_server.requests == []

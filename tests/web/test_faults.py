@@ -305,3 +305,12 @@ def test_a_forked_child_serves_its_own_runs_and_leaves_its_parents(runs, gate):
     eventually(lambda: os.waitpid(pid, os.WNOHANG)[0])
     gate.set()
     assert Seen(inherited).text == "b"
+
+
+def test_a_store_that_can_no_longer_be_asked_for_stops_ends_a_silent_run(runs, store, server, ends):
+    server.play(["a", hang()])
+    chunks = runs.follow(runs.start(agent(server.connect()), on_end=ends))
+    assert next(chunks) == Text("a")
+    change(store, "ALTER TABLE runs RENAME TO gone")
+    assert type(ends.wait()) is type(Seen(chunks).error) is StoreError
+    assert server.disconnected.wait(PATIENCE)

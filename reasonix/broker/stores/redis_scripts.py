@@ -18,7 +18,8 @@ Scripts use the server's clock, so replicas need not agree on the time. Every ke
 ``settled:LEASE``          Set for a while, so that a repeated charge counts once
 ``days``                   Set: the days that have usage
 ``usage:KEYS:PERIOD``      Hash: a column and the values of KEYS, a line each, to a count
-``failures:NAME``          List: a token's failures as JSON, newest first
+``failures:NAME``          List: a token's failures as JSON, newest first. Its 401s are under
+                           ``NAME 401``
 ``failing``                Set: the names that have such a list
 ``strangers``              Hash: day to requests with an unknown token
 ``health``                 Set for a while by ``/healthz``, and never read
