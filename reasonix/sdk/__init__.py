@@ -38,9 +38,9 @@ def http_client(
     error, and a `scope` can cancel, cap and count each call.
 
     A request whose ``model`` is a key of ``models`` goes to that provider instead, without the
-    SDK's key. ``prices``, by the model's name, is for models that the catalog has no price for at
-    that host. The client is one of ``httpx2`` or ``httpx``, whichever the imported SDKs are built
-    on, unless ``library`` names one. It is synchronous.
+    SDK's key. ``prices``, by the model's name, replaces the catalog's price at any host.
+    The client is one of ``httpx2`` or ``httpx``, whichever the imported SDKs are built on, unless
+    ``library`` names one. It is synchronous.
     """
     routes = _checked("models", models, Provider, '{"gpt-6-luna": reasonix.connect(...)}')
     rates = _checked("prices", prices, Price, '{"my-model": reasonix.Price(0.5, 2)}')

@@ -115,16 +115,13 @@ class SDKCall:
 
     @functools.cached_property
     def price(self) -> Price | None:
-        """The catalog's at the vendor's own host, or else the user's.
-
-        At Azure the user's comes first, since only they know the deployment's type.
-        """
+        """The user's, or else the catalog's at the vendor's own host."""
         vendor, own = self._host_vendor, self._prices.get(self.model)
-        if vendor is None or (own and vendor == "azure"):
+        if own or vendor is None:
             return own
         url = f"https://{self.request.url.host}{self.path}"
         entry = lookup(clouds.price_list(vendor, url), self.model)
-        return (entry.price if entry else None) or own
+        return entry.price if entry else None
 
     def check_priced(self) -> None:
         """Raise if the request generates something whose cost we could not tell."""

@@ -295,8 +295,9 @@ def test_a_dropped_stream_is_closed_and_charged(server, http, ask, begun):
 )
 def test_the_catalogs_price_holds_only_at_the_vendors_host(http, url, name, listed):
     request = http.build_request("POST", url, json={"model": "gpt-4o"})  # It is never sent.
-    asked = SDKCall(None, request, {"gpt-4o": PRICE})
-    assert (asked.name, asked.price != PRICE) == (name, listed) and asked.price is not None
+    asked = SDKCall(None, request, {})
+    assert (asked.name, asked.price is not None) == (name, listed)
+    assert SDKCall(None, request, {"gpt-4o": PRICE}).price == PRICE
 
 
 def test_a_cap_refuses_what_it_cannot_price_and_then_what_it_cannot_afford(server, http):
