@@ -22,8 +22,6 @@ class Trace:
     """A trace file, which only its owner can read."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, (str, os.PathLike)):
-            raise ConfigError(f"trace is the path of a file, not {type(path).__name__}")
         self._path = os.path.abspath(os.path.expanduser(path))
         os.close(self._open())
 
