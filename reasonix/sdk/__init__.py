@@ -62,9 +62,11 @@ def _checked(name: str, given: object, kind: type, example: str) -> dict[str, An
 def _demanded() -> str:
     """Return the library of the imported SDKs. Anthropic's decides: OpenAI's takes either."""
     for sdk in ("anthropic", "openai"):
-        timeout = getattr(sys.modules.get(sdk), "Timeout", None)  # It is the library's class.
-        if (name := str(getattr(timeout, "__module__", "")).partition(".")[0]) in _LIBRARIES:
-            return name
+        # It is the library's own class, though the SDK overwrites its `__module__`.
+        timeout = getattr(sys.modules.get(sdk), "Timeout", None)
+        for library in _LIBRARIES:
+            if timeout and timeout is getattr(sys.modules.get(library), "Timeout", None):
+                return library
     return next(filter(importlib.util.find_spec, _LIBRARIES), _LIBRARIES[0])
 
 

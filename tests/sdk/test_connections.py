@@ -314,3 +314,54 @@ def test_a_client_may_be_made_before_an_sdk_is_imported():
     code = "import reasonix; http = reasonix.http_client(); import anthropic\n"
     code += "anthropic.Anthropic(api_key='k', http_client=http)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("library", ["httpx", "httpx2"])
+@pytest.mark.parametrize("sdk", [anthropic, openai], ids=["anthropic", "openai"])
+def test_the_library_is_the_imported_sdks_though_both_are_installed(
+    client, monkeypatch, sdk, library
+):
+    built_on = {name: pytest.importorskip(name) for name in ("httpx", "httpx2")}[library]
+    # An SDK exports its library's Timeout, and writes its own name into that class.
+    monkeypatch.setattr(sdk, "Timeout", built_on.Timeout)
+    monkeypatch.setattr(sdk.Timeout, "__module__", sdk.__name__)
+    if sdk is openai:
+        monkeypatch.delitem(sys.modules, "anthropic")
+    assert isinstance(client(), built_on.Client)
+
+
+def test_a_library_that_is_not_installed_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "httpx", None)
+    with pytest.raises(reasonix.ConfigError, match="needs httpx, which is not installed"):
+        reasonix.http_client(library="httpx")
+
+
+def test_a_call_in_a_cancelled_scope_sends_nothing(server, http):
+    with reasonix.scope(cancel=(stop := threading.Event())), pytest.raises(SDK_ERRORS) as raised:
+        stop.set()
+        chat(server.url, http)
+    assert code_of(raised.value) == "cancelled" and server.connections == 0
+
+
+def test_the_callers_own_trace_hook_still_hears_of_the_connection(server, http):
+    heard = []
+    hook = {"trace": lambda event, facts: heard.append(event)}
+    assert http.get(f"{server.url}/models", extensions=hook).status_code == 200
+    assert "connection.connect_tcp.complete" in heard
+
+
+def test_a_cancel_ends_a_read_that_must_poll_as_on_windows(server, http, monkeypatch):
+    monkeypatch.setattr("reasonix.sdk.connections.MUST_POLL", True)
+    server.play("ok")
+    assert text_of(messages(server.url, http)) == "ok"
+    server.play(hang())
+    cancelled_by(server.asked, lambda: messages(server.url, http))
+    assert server.disconnected.wait(PATIENCE)
+
+
+def test_a_traced_answer_that_is_not_streamed_is_whole(raw_server, client, monkeypatch, tmp_path):
+    monkeypatch.setenv("REASONIX_TRACE", str(tmp_path / "trace"))
+    answer = {"choices": [{"message": {"content": "the answer"}, "finish_reason": "stop"}]}
+    chat(raw_server(answers(document(answer))).url, client(), stream=False)
+    written = (tmp_path / "trace").read_text()
+    assert "the answer" in written and json.loads(written.splitlines()[-1])["outcome"] == "whole"
