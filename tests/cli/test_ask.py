@@ -39,7 +39,10 @@ def test_ask_sends_the_prompt_piped_text_and_flags(cli, server, model, tmp_path,
     assert server.requests[0].headers["authorization"] == "Bearer my-key"
 
 
-def test_a_pipe_gets_finished_turns_alone_and_a_terminal_a_marked_restart(cli, server, model):
+def test_a_pipe_gets_finished_turns_alone_and_a_terminal_a_marked_restart(
+    cli, server, model, monkeypatch
+):
+    monkeypatch.setattr("random.uniform", lambda low, high: 0)  # No wait before a retry.
     replies = [["hal", cut()], refuse(503, headers={"Retry-After": "0"}), [think("hm"), "whole"]]
     server.play(*replies)
     assert cli("ask", *model, "hi") == (0, "whole\n", "")

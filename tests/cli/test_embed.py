@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from reasonix.testing import ScriptedServer, raw, refuse
-from reasonix.testing.embeddings import vector
+from reasonix.testing import ScriptedProvider, ScriptedServer, raw, refuse
 
 FORMATS = Path(__file__).parent.parent / "formats"
 
@@ -31,6 +30,10 @@ def written():
 
 def asked(server):
     return [text for request in server.requests for text in request.json["input"]]
+
+
+def vector(text, dimensions):
+    return ScriptedProvider().embed(text, dimensions=dimensions).vectors[0]
 
 
 def ok(text):
@@ -207,3 +210,17 @@ def test_what_was_paid_for_beside_a_failure_is_not_asked_for_again(
     refused.clear()
     assert cli(*command).status == 0
     assert sorted(paid) == sorted(line["text"] for line in written())
+
+
+def test_a_damaged_vector_is_named_and_never_written(embed):
+    embed("a")
+    before = written()
+    with contextlib.closing(sqlite3.connect("out.jsonl.journal")) as journal, journal:
+        journal.execute("UPDATE vectors SET vector = substr(vector, 2)")
+    ran = embed("a")
+    assert ran.status == 2 and "out.jsonl.journal is damaged" in ran.err and written() == before
+
+
+def test_a_field_that_a_row_lacks_is_not_made_up(embed):
+    assert embed('{"text": "a", "id": 1}\n{"text": "b"}', name="in.jsonl").status == 0
+    assert written() == [{"text": "a", "id": 1, **ok("a")}, {"text": "b", **ok("b")}]

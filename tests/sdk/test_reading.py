@@ -401,3 +401,68 @@ def test_a_stream_with_no_usage_is_priced_at_the_tier_that_it_names(raw_server, 
         return scope.usage.cost
 
     assert cost_at("priority") > cost_at("default") > 0 and cost_at("unheard-of") is None
+
+
+def test_claude_on_vertex_is_counted_under_the_model_in_its_path(raw_server, http):
+    url = raw_server(answers(document({"type": "message", "content": [], "usage": TOKENS}))).url
+    with reasonix.scope() as scope:
+        http.post(f"{url}/publishers/anthropic/models/m:rawPredict", json={"messages": HELLO})
+    assert scope.usage_by_model == {"anthropic/m": reasonix.Usage(1000, 100)}
+    assert scope.usage.cost == Decimal("0.02")
+
+
+def test_a_message_added_to_an_assistants_thread_is_no_turn(raw_server, http):
+    url = raw_server(answers(document({"id": "x"}))).url
+    with reasonix.scope(max_cost=0) as scope:
+        assert http.post(f"{url}/threads/t/messages", json=HELLO[0]).json() == {"id": "x"}
+    assert not scope.usage_by_model
+
+
+def test_input_that_is_given_as_token_numbers_is_estimated_by_their_count(raw_server, http):
+    url = raw_server(answers(document({"data": [{"embedding": [0.5]}]}))).url
+    with reasonix.scope() as scope:
+        gpt(url, http).embeddings.create(model="m", input=[100_000] * 500)
+    assert scope.usage.estimated and 500 <= scope.usage.input_tokens < 510
+
+
+def test_an_answer_that_begins_again_is_not_whole(raw_server, http):
+    begun = (
+        data(type="message_start", message={"content": [], "usage": TOKENS})
+        + data(type="content_block_start", index=0, content_block={"type": "text", "text": ""})
+        + data(type="content_block_delta", index=0, delta={"type": "text_delta", "text": "Hi"})
+    )
+    end = data(type="message_delta", delta={"stop_reason": "end_turn"}) + data(type="message_stop")
+    seen, error = until_error(messages(raw_server(answers(SSE + begun * 2 + end)).url, http))
+    assert "began again" in str(error) and "message_stop" not in [event.type for event in seen]
+
+
+def test_a_cut_response_is_estimated_though_its_events_have_no_names(raw_server, http):
+    piece = data(type="response.output_text.delta", delta="x" * 400).partition(b"\n")[2]
+    with reasonix.scope() as scope:
+        until_error(responses(raw_server(answers(SSE + piece)).url, http))
+    assert scope.usage.estimated and scope.usage.output_tokens == 100
+
+
+def test_a_stream_that_fails_before_any_output_costs_nothing(server, http):
+    server.play(fail(500, "it broke"))
+    with reasonix.scope() as scope:
+        assert "it broke" in str(until_error(chat(server.url, http))[1])
+    assert not scope.usage_by_model
+
+
+def test_a_search_that_the_vendor_does_not_count_leaves_the_cost_unknown(raw_server, http):
+    notes = [{"type": "url_citation", "url_citation": {"url": "https://a.test/"}}]
+    body = choice(0, "stop", content="a", annotations=notes) + data(choices=[], usage=USAGE)
+    with reasonix.scope() as scope:
+        list(chat(raw_server(answers(SSE + body)).url, http))
+    assert (scope.usage.input_tokens, scope.usage.cost) == (1000, None)
+
+
+def test_a_cancel_drops_the_events_that_had_already_arrived(raw_server, http):
+    url = raw_server(answers(SSE + delta(content="a") * 3 + delta("stop") + DONE)).url
+    with reasonix.scope(cancel=(stop := threading.Event())):
+        stream = chat(url, http)
+    assert text_in(next(stream)) == "a"
+    stop.set()
+    seen, error = until_error(stream)
+    assert (seen, code_of(error)) == ([], "cancelled")
