@@ -54,7 +54,9 @@ def add_server_flags(
     parser.add_argument("--base-url", metavar="URL", help="another server than the vendor's own")
     parser.add_argument("--key-env", metavar="NAME", help="the variable that holds the key")
     parser.add_argument("--bearer-env", metavar="NAME", help="or the one that holds a bearer token")
-    parser.add_argument("--region", help="for bedrock and vertex")
+    parser.add_argument(
+        "--region", help="for bedrock and vertex; at azure, global for the global prices"
+    )
     parser.add_argument("--project", help="for vertex")
     if streams:
         rejoin = "rejoin a broker's stream for this long"
