@@ -14,7 +14,6 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import reasonix
 import reasonix.otel
-from reasonix import observe
 from reasonix.broker import Broker
 from reasonix.testing import ScriptedProvider, call, cut, finish, hang, raw, refuse, think
 
@@ -169,11 +168,14 @@ def test_the_trace_goes_on_through_the_broker_and_no_further(watched, server):
 
 
 def test_the_entry_point_turns_it_on_and_off():
-    instrumentor = reasonix.otel._Instrumentor()
-    instrumentor.instrument(skip_dep_check=True)
-    assert observe.listener is not None
+    instrumentor, watched = reasonix.otel._Instrumentor(), Watched()
+    assert instrumentor.instrumentation_dependencies() == []
+    instrumentor.instrument(skip_dep_check=True, tracer_provider=watched.tracers)
+    ScriptedProvider("traced").complete("hi")
+    assert len(watched.spans()) == 1
     instrumentor.uninstrument()
-    assert observe.listener is None
+    ScriptedProvider("not traced").complete("hi")
+    assert len(watched.spans()) == 1
 
 
 def test_without_the_package_it_says_what_to_install(monkeypatch):
