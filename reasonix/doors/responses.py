@@ -131,7 +131,9 @@ def _choice(asked: Json, toolset: Toolset, intake: Intake) -> tuple[list[Tool], 
     elif toolset.search:  # No other wire can be made to search.
         intake.ignore("tool_choice")
     else:
-        raise ConfigError(f"tool_choice asks for {name!r:.40}, which this endpoint does not pass on")
+        raise ConfigError(
+            f"tool_choice asks for {name!r:.40}, which this endpoint does not pass on"
+        )
     return tools, None
 
 
@@ -217,7 +219,9 @@ class _AssistantItems:
             content = required(item, "encrypted_content")
             self._layout.append({"with": {"type": kind, "encrypted_content": content}})
         elif kind == "item_reference":
-            raise ConfigError("this endpoint stores no items: send each one whole, with store=false")
+            raise ConfigError(
+                "this endpoint stores no items: send each one whole, with store=false"
+            )
         else:
             raise unsupported("an input item", kind)
 

@@ -14,12 +14,15 @@ import os
 import re
 import socket
 import urllib.request
+from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any
 
 from ..context import CallContext
 from ..threads import start_daemon, watcher
 from ..transport.attempt import MUST_POLL, SocketHandle
+from ..transport.call import PIECE
+from . import answers
 
 #: To one origin. The SDKs keep as many.
 MAX_IDLE_CONNECTIONS = 100
@@ -155,16 +158,30 @@ class Link:
             if "trace" in theirs:
                 theirs["trace"](event, facts)
 
+        httpx = self._connections.httpx
         # A copy, since a redirect would inherit this request's extensions.
-        traced = self._connections.httpx.Request(
+        traced = httpx.Request(
             request.method,
             request.url,
             headers=request.headers,
-            stream=request.stream,
+            stream=answers.stream(httpx, self._body()) if self._cancel else request.stream,
             extensions={**theirs, "trace": trace},
         )
         self._response = self._connection.transport.handle_request(traced)
         return self._response
+
+    def _body(self) -> Generator[bytes, None, None]:
+        """Yield the request's body, and count it as sent before its last piece.
+
+        The server may act on it, and the caller cancel, before this thread runs again.
+        """
+        left = int(self._request.headers.get("Content-Length", -1))
+        for data in self._request.stream:
+            for start in range(0, len(data), PIECE):
+                piece = data[start : start + PIECE]
+                left -= len(piece)
+                self.sent = left == 0
+                yield piece
 
     def _note(self, event: str, facts: dict[str, Any]) -> None:
         connection = self._connection

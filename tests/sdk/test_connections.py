@@ -149,6 +149,23 @@ def test_a_cancel_before_the_head_closes_the_socket(server, http, ask, reused):
     assert error.status_code == 400 and len(server.requests) == 1 and scope.usage.estimated
 
 
+@pytest.mark.parametrize("size", [10, 200_000])
+def test_a_request_that_the_server_has_is_charged_though_its_sender_lags(server, http, size):
+    over = threading.Event()
+
+    def lag(event, facts):
+        if event.endswith("send_request_body.complete"):
+            over.wait(PATIENCE)
+
+    http.event_hooks["request"].append(lambda request: request.extensions.update(trace=lag))
+    server.play(hang())
+    create = gpt(server.url, http).chat.completions.create
+    asked = [{"role": "user", "content": "a" * size}]
+    scope, _ = cancelled_by(server.asked, lambda: create(model="m", messages=asked, stream=True))
+    over.set()
+    assert scope.usage.estimated and json.loads(server.requests[0].body)["messages"] == asked
+
+
 def test_a_cancel_in_a_handshake_or_an_upload(raw_server, http):
     silent = raw_server(until_closed)
     scope, _ = cancelled_by(silent.accepted, lambda: chat(silent.url.replace("p:", "ps:"), http))
