@@ -16,7 +16,7 @@ import reasonix
 import reasonix.web
 from reasonix.broker import Broker
 from reasonix.broker.stores import open_store
-from reasonix.config import file
+from reasonix.config.connect import load_config
 from reasonix.doors import signatures
 from reasonix.testing import ScriptedProvider, cut, raw
 
@@ -107,7 +107,7 @@ def test_a_brokers_store(kind, request, tmp_path):
 def test_a_config_file(server, monkeypatch):
     monkeypatch.setenv("REASONIX_CONFIG", str(FORMATS / "config-1.toml"))
     monkeypatch.setenv("WORK_KEY", "work-key")
-    config = file.load()
+    config = load_config()
     assert (config.default, config.broker_models) == ("fast", ("fast", "smart=work/opus"))
     assert config.endpoints["work"].base_url == "https://work.test"
     monkeypatch.setenv("WORK_BASE_URL", server.url)

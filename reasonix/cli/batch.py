@@ -20,6 +20,7 @@ from ..batch.vendors.jobs import JobsRunning
 from ..batch.vendors.run import VendorRun
 from ..checks import check_count, check_number
 from ..config import file
+from ..config.connect import load_config
 from ..context import CallContext
 from ..errors import ConfigError, CostLimitError, ReasonixError
 from ..ledger import Ledger
@@ -254,7 +255,7 @@ def _providers(args: argparse.Namespace) -> list[Provider]:
     refs = args.models or [options.default_model()]
     flags = [f"--{name.replace('_', '-')}" for name in options.VENDOR_FLAGS if getattr(args, name)]
     if flags and len(refs) > 1:
-        members = [member for ref in refs for member in file.load().members(ref.strip())]
+        members = [member for ref in refs for member in load_config().members(ref.strip())]
         vendors = sorted({member.partition("/")[0].lower() for member in members})
         if len(vendors) > 1:
             raise ConfigError(

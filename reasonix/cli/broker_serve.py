@@ -22,6 +22,7 @@ from ..broker.records import log
 from ..broker.stores import TokenStore
 from ..checks import check_number
 from ..config import file
+from ..config.connect import load_config
 from ..errors import ConfigError, ReasonixError
 from ..providers.provider import Provider
 from ..routing.pool import Pool
@@ -111,7 +112,7 @@ def run(args: argparse.Namespace, store: TokenStore) -> None:
 
 def _models(args: argparse.Namespace) -> dict[str, Provider]:
     members: dict[str, list[Provider]] = {}
-    for entry in args.model or file.load().broker_models:
+    for entry in args.model or load_config().broker_models:
         name, _, ref = (part.strip() for part in entry.partition("="))
         members.setdefault(name, []).append(options.provider_from(args, ref or name))
     if not members:

@@ -14,7 +14,7 @@ from .. import textfile
 from ..agent import Agent
 from ..chunks import Compacted, Done, Finished, ToolResult
 from ..codec import dumps, loads
-from ..config import file
+from ..config.connect import load_config
 from ..context import CallContext
 from ..errors import ConfigError, ProtocolError, ReasonixError
 from ..ledger import Ledger
@@ -145,7 +145,7 @@ class _Chat:
 
 def _vendors(ref: str) -> set[str]:
     """Return the vendor of a model, or those of an alias's members."""
-    return {member.partition("/")[0].lower() for member in file.load().members(ref)}
+    return {member.partition("/")[0].lower() for member in load_config().members(ref)}
 
 
 def _enable_line_editing() -> None:

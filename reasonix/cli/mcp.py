@@ -11,6 +11,7 @@ from urllib.parse import quote
 from .. import mcp
 from ..checks import suggest
 from ..config import file
+from ..config.connect import load_config
 from ..context import CallContext
 from ..errors import ConfigError
 from ..mcp.http import endpoint_at
@@ -40,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def entry_named(name: str) -> file.McpConfig:
-    known = file.load().mcp
+    known = load_config().mcp
     if name.lower() not in known:
         advice = suggest(name, known) if known else f"Add [mcp.{name}] to {file.location()}."
         raise ConfigError(f"the config file has no MCP server {name.lower()!r}. {advice}")
@@ -79,9 +80,8 @@ def _log_in(name: str) -> None:
 
 def _log_out(name: str) -> None:
     # A server that has left the config file may still have a login here.
-    entry = (
-        file.load().mcp.get(name, file.McpConfig()) if _store(name).exists() else entry_named(name)
-    )
+    has_login = _store(name).exists()
+    entry = load_config().mcp.get(name, file.McpConfig()) if has_login else entry_named(name)
     variable = entry.client_secret_env
     secret = EnvKey(variable, required=False)() if variable else None
     failures = log_out(str(_store(name)), secret, entry.issuer)

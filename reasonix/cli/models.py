@@ -6,6 +6,7 @@ import argparse
 
 from .. import catalog
 from ..config import file
+from ..config.connect import load_config
 from ..config.presets import PRESETS
 from ..errors import ConfigError, UnknownModelError
 from ..prices import Price
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = file.load()
+    config = load_config()
     ref = args.vendor or args.model or config.default
     if not ref:
         _list_vendors(config)

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from .. import jsontext, textfile
 from ..config import file
-from ..config.connect import connect
+from ..config.connect import connect, load_config
+from ..config.file import VARIABLE
 from ..config.presets import PRESETS, Preset
 from ..errors import ConfigError, ReasonixError
 from ..messages import ToolCall
@@ -139,7 +140,7 @@ def provider_from(
 
 
 def _from_variable(flag: str, name: str | None) -> EnvKey | None:
-    if name and not re.fullmatch(file.VARIABLE, name):
+    if name and not re.fullmatch(VARIABLE, name):
         raise ConfigError(f"{flag} takes the name of a variable, not the key itself")
     return EnvKey(name) if name else None
 
@@ -181,7 +182,7 @@ def schema_from(args: argparse.Namespace) -> dict[str, Any] | None:
 
 def default_model() -> str:
     """Return the config file's default model, or raise an error that says how to choose one."""
-    if default := file.load().default:
+    if default := load_config().default:
         return default
     found = {vendor: keys_found(preset) for vendor, preset in PRESETS.items()}
     variables = dict.fromkeys(name for names in found.values() for name in names)

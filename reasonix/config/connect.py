@@ -83,7 +83,18 @@ def connect(
         trace=trace,
         reconnect=reconnect,
     )
-    return resolve(ref, options, file.load(), os.environ)
+    return resolve(ref, options, load_config(), os.environ)
+
+
+def load_config() -> Config:
+    """Return what the user's config file holds. Only the one in the usual place may be missing."""
+    path = file.location()
+    if not os.environ.get("REASONIX_CONFIG") and not (path.is_absolute() and os.path.exists(path)):
+        return Config()
+    with importing:
+        from . import parser
+
+    return parser.read(path)
 
 
 def resolve(ref: str, options: Options, config: Config, environ: Mapping[str, str]) -> Provider:

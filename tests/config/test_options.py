@@ -8,6 +8,7 @@ import pytest
 import reasonix
 from reasonix import ConfigError, Price
 from reasonix.config import file
+from reasonix.config.connect import load_config
 from reasonix.testing import ScriptedServer, refuse
 
 from .test_connect import CHAT, request_of
@@ -18,7 +19,7 @@ VERSION_2 = (Path(__file__).parent.parent / "formats/config-2.toml").read_text()
 def test_a_file_of_version_2_opens_whole(config, monkeypatch):
     path = config(VERSION_2)
     monkeypatch.setenv("WORK_TOKEN", "t")
-    loaded = file.load()
+    loaded = load_config()
     assert loaded.members("Any") == ["work/small", "eu/gemini-3.8-flash"]
     assert loaded.pool("quick").settings == {"balance": True, "cooldown": 5, "hedge": 1.5}
     assert loaded.endpoints["work"].defaults.trace == path.with_name("work.jsonl")
@@ -241,7 +242,7 @@ def test_a_file_of_version_3_states_the_fee_for_searches(config):
 
 def test_the_fields_of_a_login_in_version_3(config):
     config((Path(__file__).parent.parent / "formats/config-3-login.toml").read_text())
-    entry = file.load().mcp["reports"]
+    entry = load_config().mcp["reports"]
     assert (entry.issuer, entry.client_id) == ("https://login.test", "nightly-report")
     assert (entry.client_secret_env, entry.scope) == (
         "REPORTS_SECRET",
