@@ -43,7 +43,7 @@ class JobDraft(NamedTuple):
     """A job that is ready to be sent: its lines, and what the journal is to know of each."""
 
     rows: JobRows
-    entries: list[JobEntry]
+    entries: Spool[JobEntry]
 
 
 def row_number(label: str, id: str) -> int | None:
@@ -119,8 +119,8 @@ class Backlog:
         """Take the rows of the next job: one, and as many more as fit in `tokens` and in a job."""
         api, lines = self._api, next(each for each in self._by_kind.values() if each.peek())
         rows = JobRows(f"reasonix-{os.urandom(12).hex()}", lines.wire, lines.headers)
-        entries: list[JobEntry] = []
-        with contextlib.closing(rows):
+        entries: Spool[JobEntry] = Spool()
+        with contextlib.closing(rows), contextlib.closing(entries):
             while (first := lines.peek()) and rows.count < api.max_rows:
                 entry, line = first
                 tokens -= entry.tokens
