@@ -18,7 +18,7 @@ from typing import TypeVar
 from ..context import NO_RETRIES, CallContext
 from ..errors import ConnectError, ReasonixError, StreamInterruptedError, cancelled, is_transient
 from ..observe import event, log, summary
-from ..threads import start_daemon, watcher
+from ..threads import in_background, watcher
 
 T = TypeVar("T")
 
@@ -84,8 +84,7 @@ class StopRequest:
         self._name = name
         self._send = send
         self._pid = os.getpid()
-        self._claim = threading.Lock()  # Taken by whoever sends it, and never released.
-        self._thread: threading.Thread | None = None
+        self._sending = threading.Lock()
         _pending.add(self)
 
     def dismiss(self) -> None:
@@ -93,14 +92,8 @@ class StopRequest:
         _pending.discard(self)
 
     def send_soon(self) -> None:
-        """Send it from a thread of its own, unless that has been done."""
-        if self._claim.acquire(blocking=False):
-            try:
-                self._thread = start_daemon(
-                    lambda: self._deliver(self.seconds), "reasonix-stop", "stop", shared=True
-                )
-            except ConnectError:  # No thread can be had, so it is left for the exit.
-                self._claim.release()
+        """Send it from a thread of its own. If none can be had, it is left for the exit."""
+        in_background(lambda: self._deliver(self.seconds), "reasonix-stop")
 
     def send_when(self, is_due: Callable[[], bool]) -> None:
         """Have the watcher send it once `is_due()` holds, even if the caller is busy elsewhere."""
@@ -119,8 +112,16 @@ class StopRequest:
             watcher().add(check)
 
     def _deliver(self, seconds: float) -> None:
+        """Send it on this thread, or wait for the thread that is sending it."""
         # The waits of a provider's own retries are too long for a stop.
         cancel = CallContext(timeout=seconds).child(retry_policy=NO_RETRIES)
+        if self._sending.acquire(timeout=seconds):
+            try:
+                self._keep_trying(cancel)
+            finally:
+                self._sending.release()
+
+    def _keep_trying(self, cancel: CallContext) -> None:
         failures = 0
         while self in _pending and not cancel.wait(doubling_pause(failures)):
             try:
@@ -134,13 +135,6 @@ class StopRequest:
             failures += 1
         self.dismiss()
 
-    def _finish(self, seconds: float) -> None:
-        """Send it on this thread, or wait for the thread that is sending it."""
-        if self._claim.acquire(blocking=False):
-            self._deliver(seconds)
-        elif self._thread is not None:
-            self._thread.join(seconds)
-
 
 #: The stops of all work that may still be running at a server.
 _pending: set[StopRequest] = set()
@@ -152,4 +146,4 @@ def _send_pending() -> None:
     for stop in list(_pending):
         left = began + stop.seconds - time.monotonic()
         if left > 0 and stop._pid == os.getpid():  # A forked child leaves its parent's work alone.
-            stop._finish(left)
+            stop._deliver(left)

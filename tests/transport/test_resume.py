@@ -101,3 +101,25 @@ def test_a_stop_for_which_no_thread_starts_is_sent_at_exit(monkeypatch):
     assert tries == []
     resuming._send_pending()
     assert tries == [threading.current_thread().name]
+
+
+def test_an_exit_sends_a_stop_whose_thread_is_still_starting(monkeypatch):
+    stop, tries = stop_that_meets(None)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: resuming._send_pending())
+    stop.send_soon()
+    assert tries == [threading.current_thread().name]
+
+
+def test_an_exit_waits_for_a_stop_that_is_on_its_way_and_does_not_repeat_it():
+    sending, exiting, sent = threading.Event(), threading.Event(), []
+
+    def send(cancel):
+        sending.set()
+        exiting.wait(PATIENCE)
+        sent.append(threading.current_thread().name)
+
+    StopRequest("server", send, PATIENCE).send_soon()
+    assert sending.wait(PATIENCE)
+    exiting.set()
+    resuming._send_pending()
+    assert sent == ["reasonix-stop"]
