@@ -172,7 +172,7 @@ def require(extra: str, vendor: str, otherwise: str) -> None:
             return
     raise ConfigError(
         f"no key: {otherwise}. Or, for {vendor} to use the cloud's own credentials, "
-        f"pip install 'reasonix[{extra}]'."
+        f'pip install "reasonix[{extra}]".'
     )
 
 

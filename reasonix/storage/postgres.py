@@ -157,10 +157,15 @@ def _parse(url: str, what: str) -> tuple[Any, dict[str, Any]]:
     try:
         with importing:
             import psycopg
-    except ImportError:
+    except ModuleNotFoundError:
         raise ConfigError(
-            f"a {what} on PostgreSQL needs psycopg 3: pip install 'reasonix[postgres]'"
+            f'a {what} on PostgreSQL needs psycopg 3: pip install "reasonix[postgres]"'
         ) from None
+    except ImportError as error:
+        raise ConfigError(
+            "psycopg cannot load PostgreSQL's client library, libpq. Install that, or "
+            'pip install "psycopg[binary]", which has its own.'
+        ) from error
     with contextlib.suppress(psycopg.Error, ValueError):  # Its message quotes the URL.
         given = psycopg.conninfo.conninfo_to_dict(f"postgresql://{rest}")
         # A bare @ or / in a password puts a part of it elsewhere, where errors would quote it.

@@ -27,9 +27,9 @@ def store(request, tmp_path):
     """Where an empty journal can be: a path, or the URL of a schema of its own."""
     if request.param == "sqlite":
         return str(tmp_path / "runs.db")
-    import psycopg
-
     url, schema = request.getfixturevalue("postgres_url"), f"test_{uuid.uuid4().hex}"
+    import psycopg  # Only now: where there is no server, there may be no libpq either.
+
     with psycopg.connect(url) as db:
         db.execute(f"CREATE SCHEMA {schema}")
     return f"{url}?options=-csearch_path%3D{schema}"

@@ -281,7 +281,7 @@ def test_what_cannot_be_read_is_named(read, monkeypatch, old, new, said):
 def test_without_openpyxl_it_says_what_to_install(read, monkeypatch):
     data = saved(CLEAN)
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ConfigError, match=r"reasonix\[xlsx\]"):
+    with pytest.raises(ConfigError, match=r'"reasonix\[xlsx\]"'):  # cmd has no '...'.
         read(data)
 
 

@@ -38,7 +38,7 @@ def library() -> Any:
     try:
         import openpyxl
     except ImportError:
-        raise ConfigError("a workbook needs openpyxl: pip install 'reasonix[xlsx]'") from None
+        raise ConfigError('a workbook needs openpyxl: pip install "reasonix[xlsx]"') from None
     return openpyxl
 
 
