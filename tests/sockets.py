@@ -93,12 +93,18 @@ class RawServer:
                 sock.shutdown(socket.SHUT_RDWR)
 
     def _accept(self):
-        while (sock := self._listener.accept()[0]) and not self._closed:
+        while not self._closed:
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:  # Outside Linux, a connection that was reset while it waited.
+                continue
+            if self._closed:
+                sock.close()
+                return
             handler = self._handlers[min(len(self.connections), len(self._handlers) - 1)]
             self.connections.append(sock)
             self.accepted.set()
             threading.Thread(target=self._serve, args=(handler, sock), daemon=True).start()
-        sock.close()
 
     def _serve(self, handler, sock):
         with sock, contextlib.suppress(OSError):
