@@ -144,11 +144,12 @@ class World:
 
     def __init__(self, path):
         self._path = path
+        self._writing = threading.Lock()  # On Windows, two appends at once can overlap.
         path.write_text("")
 
     def note(self, kind, value, **more):
         """Note the events in one write, so that a kill cannot come between them."""
-        with open(self._path, "a") as file:
+        with self._writing, open(self._path, "a") as file:
             file.write("".join(f"{json.dumps(each)}\n" for each in [(kind, value), *more.items()]))
 
     @property

@@ -28,11 +28,18 @@ SKIPPED = {
         testing/test_scripted.py::test_faults[openai-step1-reset]
         transport/test_cancel.py::test_cancel_while_uploading_reaches_a_server_that_reads_nothing
     """,
+    "Under Wine, gevent's select can miss a socket that the system's reports as readable": """
+        routing/test_combinations.py::test_under_gevent[a pool in a broker with reconnect]
+    """,
     "Wine appends in two steps, even where Windows promises one": """
         windows/test_files.py::test_writers_to_one_trace_at_the_same_moment_overwrite_nothing
     """,
 }
-_REASONS = {f"tests/{name}": why for why, names in SKIPPED.items() for name in names.split()}
+_REASONS = {
+    f"tests/{name.strip()}": why
+    for why, names in SKIPPED.items()
+    for name in names.strip().splitlines()
+}
 
 
 def reason_to_skip(node):
