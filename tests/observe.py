@@ -1,5 +1,6 @@
 """What a caller sees, and ways to wait for what has no event of its own."""
 
+import gc
 import os
 import sys
 import threading
@@ -89,6 +90,18 @@ def is_alive(pid):
         return not stat.exists() or ") Z" not in stat.read_text()
     except OSError:
         return False
+
+
+def collect_garbage():
+    """Collect all cycles. One ``gc.collect()`` does nothing while another thread is collecting."""
+
+    def collected():
+        cycle = []
+        cycle.append(cycle)
+        del cycle
+        return gc.collect() > 0
+
+    eventually(collected)
 
 
 def our_threads():

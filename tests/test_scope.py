@@ -1,7 +1,6 @@
 """`scope` stops, caps and counts every call that starts in it, and each attempt once."""
 
 import contextvars
-import gc
 import os
 import subprocess
 import sys
@@ -27,7 +26,7 @@ from reasonix.testing import (
 from reasonix.web import Runs
 
 from .mcp.conftest import Stdio
-from .observe import PATIENCE, eventually, set_after
+from .observe import PATIENCE, collect_garbage, eventually, set_after
 
 PRICE = rx.Price(10, 100)
 PAID = finish(usage=rx.Usage(1000, 100))
@@ -297,7 +296,7 @@ def test_the_garbage_collector_never_calls_on_usage_itself(wrap):
         cycle = [model.stream("Left in a cycle")]
         cycle.append(cycle)
     del cycle
-    gc.collect()
+    collect_garbage()
     eventually(lambda: len(threads) == 2)
     assert threads[1] != threading.get_ident()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import os
 import pickle
 import shutil
@@ -22,7 +21,7 @@ from reasonix.agent.tools import NotRun
 from reasonix.errors import original_id
 from reasonix.testing import ScriptedProvider, call, finish, hang, refuse
 
-from ..observe import PATIENCE, eventually
+from ..observe import PATIENCE, collect_garbage, eventually
 
 FORMATS = Path(__file__).parent.with_name("formats")
 
@@ -299,7 +298,7 @@ def test_a_stream_closed_after_its_answer_needs_no_request(run, journal):
 
 def test_a_dropped_stream_gives_back_its_lease(journal):
     next(Agent(ScriptedProvider(["So", " far"])).stream("Go.", journal=journal, id="1"))
-    gc.collect()
+    collect_garbage()
     assert journal.get("1").status == "interrupted"
 
 

@@ -1,7 +1,6 @@
 """A dropped link costs nothing, and stop still means now."""
 
 import contextlib
-import gc
 import pickle
 import random
 import subprocess
@@ -18,7 +17,7 @@ from reasonix.broker.limits import Limits
 from reasonix.testing import ScriptedProvider, call, cut, hang, pause, refuse, think
 from reasonix.transport import resume
 
-from ..observe import PATIENCE, Seen, eventually, our_threads
+from ..observe import PATIENCE, Seen, collect_garbage, eventually, our_threads
 from ..sockets import CHUNKED, answers, chunk, free_port, pipe, port_of
 from .conftest import TOKEN, add_token, remote
 from .links import link
@@ -131,7 +130,7 @@ def test_a_stop_reaches_the_vendor_though_nobody_iterates(server, broker, how):
         stream.close()
     else:
         del stream
-        gc.collect()
+        collect_garbage()
     assert server.disconnected.wait(PATIENCE)
 
 

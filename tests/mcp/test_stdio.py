@@ -1,4 +1,3 @@
-import gc
 import json
 import subprocess
 import sys
@@ -9,7 +8,7 @@ import reasonix
 import reasonix.mcp
 from reasonix.mcp import rpc, stdio
 
-from ..observe import PATIENCE, eventually, is_alive
+from ..observe import PATIENCE, collect_garbage, eventually, is_alive
 from .conftest import Stdio, use
 from .fake import QUESTION
 
@@ -85,7 +84,7 @@ def test_no_child_outlives_close(start, monkeypatch):
 
 def test_a_dropped_server_ends(start):
     child = use(reasonix.mcp.connect(start("stdio", "new").where), "pid").text
-    gc.collect()
+    collect_garbage()
     eventually(lambda: not is_alive(child))
 
 

@@ -1,6 +1,5 @@
 """Whether a stream that passes through is whole, and what it has cost."""
 
-import gc
 import gzip
 import json
 import threading
@@ -17,7 +16,7 @@ from reasonix.sdk.call import SDKCall
 from reasonix.sdk.reading import READINGS, Blocks
 from reasonix.testing import call, cut, fail, hang, refuse, reset
 
-from ..observe import PATIENCE, eventually
+from ..observe import PATIENCE, collect_garbage, eventually
 from ..sockets import DONE, answers, chunk, delta
 from .conftest import (
     HELLO,
@@ -278,7 +277,7 @@ def test_a_dropped_stream_is_closed_and_charged(server, http, ask, begun):
     while begun and not text_in(next(stream)):
         pass
     del stream
-    gc.collect()
+    collect_garbage()
     assert server.disconnected.wait(PATIENCE)
     assert eventually(lambda: scope.usage_by_model) and scope.usage.estimated
 

@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import http.client
 import socket
 import subprocess
@@ -12,7 +11,7 @@ import requests
 import reasonix
 from reasonix.testing import ScriptedServer, hang, pause, raw, refuse
 
-from ..observe import PATIENCE, Seen, eventually, our_threads, set_after
+from ..observe import PATIENCE, Seen, collect_garbage, eventually, our_threads, set_after
 from ..sockets import delta, port_of, proxy_to, read_request, until_closed
 
 
@@ -68,7 +67,7 @@ def test_a_stream_that_nobody_reads_lets_go(route, how, script):
         cycle = [stream]
         cycle.append(cycle)
         del stream, cycle
-        gc.collect()
+        collect_garbage()
     assert server.disconnected.wait(PATIENCE)
     eventually(lambda: not our_threads())
     assert cancel.is_set() == (how == "cancel")

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextvars
-import gc
 import os
 import queue
 import threading
@@ -13,7 +12,7 @@ import pytest
 from reasonix.transport import exchange
 from reasonix.transport.exchange import start_reader
 
-from ..observe import PATIENCE, eventually
+from ..observe import PATIENCE, collect_garbage, eventually
 from .test_process import run
 
 variable = contextvars.ContextVar("variable", default=None)
@@ -70,7 +69,7 @@ def test_each_request_has_its_own_context_and_is_then_let_go(offers):
 
     held = contextvars.copy_context().run(first_request)
     eventually(lambda: offers)
-    gc.collect()
+    collect_garbage()
     assert held() is None
     assert on_a_reader(variable.get) is None and eventually(lambda: offers)
 

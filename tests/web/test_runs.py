@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextvars
-import gc
 import os
 import re
 import threading
@@ -16,7 +15,7 @@ from reasonix import CancelledError, ConfigError, StreamInterruptedError, Text
 from reasonix.testing import ScriptedProvider, call, cut, hang, pause, refuse, think
 from reasonix.web import Runs, UnknownRunError, WorkerLostError, limits
 
-from ..observe import PATIENCE, Seen, eventually, is_private, our_threads
+from ..observe import PATIENCE, Seen, collect_garbage, eventually, is_private, our_threads
 from .conftest import agent, done, on_both_stores
 
 
@@ -225,7 +224,7 @@ def test_a_run_lives_until_its_last_follower_has_left(make, ends):
     threading.Thread(target=lambda: runs.run(work, id=run, on_end=ends)).start()
     assert next(stays) == Text("a") and not runs.done(patient) and not ends.all
     del stays
-    gc.collect()
+    collect_garbage()
     assert "nobody followed" in str(ends.wait())
 
 
