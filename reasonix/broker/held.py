@@ -113,8 +113,10 @@ class StreamBacklog:
             self._follower, self.expires, self.sent = follower, math.inf, False
             self._changed.notify_all()
 
-    def follow(self, follower: EventStream, heartbeat: bytes, seconds: float, idle: float) -> bool:
-        """Pass bytes on. Return True when all are sent, and False if the follower is lost.
+    def follow(
+        self, follower: EventStream, heartbeat: bytes, seconds: float, idle: float
+    ) -> bytes | None:
+        """Pass bytes on, and return the last ones unsent; or None if the follower is lost.
 
         A client that has been sent a whole backlog gets `idle` seconds to read it and rejoin.
         """
@@ -125,15 +127,15 @@ class StreamBacklog:
                 while self._is_served(follower) and done == len(self._data) and not self.ended:
                     if not self._changed.wait(timeout) and done == len(self._data):
                         if done == self._size:
-                            return False
+                            return None
                         if not self._inside_frame:
                             fits = len(heartbeat) <= self._size - done
                             self._data += heartbeat if fits else b"\n"
                 if not self._is_served(follower):
-                    return False
+                    return None
                 data = bytes(self._data[done:])
-            if not data:
-                return True
+                if self.ended:
+                    return data
             follower.write(data)
             done += len(data)
 
@@ -357,11 +359,13 @@ def follow_held(
     try:
         with monitor.watching(events), _tcp_timeout(events.socket, max(silence, 1)):
             events.write(b"")
-            sent = backlog.follow(events, NativeStream.heartbeat, seconds, limits.write_timeout)
-        if sent:
-            events.end(b"")
+            last = backlog.follow(events, NativeStream.heartbeat, seconds, limits.write_timeout)
+        # Unwatched, and in one write: a client that closes once it has them has not been lost.
+        if last is not None:
+            events.end(last)
+            sent = not events.lost
     finally:
-        backlog.detach(events, sent and not events.lost, unseen=silence)
+        backlog.detach(events, sent, unseen=silence)
     connection.close_connection = connection.close_connection or not sent
     return sent
 
