@@ -12,6 +12,7 @@ import pytest
 import requests
 
 import reasonix
+from reasonix.broker import connection
 from reasonix.broker.gate import Gate
 from reasonix.broker.limits import Limits
 from reasonix.testing import ScriptedProvider, call, cut, hang, pause, refuse, think
@@ -198,6 +199,16 @@ def test_so_is_one_that_carries_heads_and_nothing_more(raw_server, monkeypatch):
     assert Seen(proxy.connect("broker/m", reconnect=60, timeouts=timeouts).stream("hi")).interrupted
 
 
+def test_the_question_for_the_price_outlasts_drops_as_a_stream_does(server, start, over):
+    server.play("hello")
+    broker = start(server.connect(price=reasonix.Price(1, 1)))
+    drops = [(300, "close"), (0, "close"), (300, "close")]
+    assert reasonix.Agent(over(broker, *drops, ())).run("hi", max_cost=1).text == "hello"
+    with pytest.raises(reasonix.StreamInterruptedError):
+        reasonix.Agent(over(broker, (300, "close"), reconnect=0.05)).run("hi", max_cost=1)
+    assert len(server.requests) == 1
+
+
 def test_a_broker_that_does_not_know_the_stream_starts_nothing(server, start, raw_server):
     server.play(["a" * 10, "b" * 900, hang()])
     one, two = (port_of(start().url) for _ in range(2))
@@ -219,6 +230,21 @@ def test_a_held_stream_keeps_its_slot_and_is_its_tokens_alone(server, start, tmp
     go.set()
     assert '"content":"ab"' in ask(broker, "/stream/rejoin", secret, Position=0).text
     assert '"content":"ab"' in ask(broker, token=secret).text and len(server.requests) == 1
+
+
+def test_a_client_that_leaves_with_the_whole_answer_is_not_waited_for(server, broker, monkeypatch):
+    sent = []
+
+    def until_it_is_whole(sock, data, timeout, send=connection.send):
+        if any(b'"content":"hello"' in earlier for earlier in sent):
+            raise BrokenPipeError
+        sent.append(data)
+        send(sock, data, timeout)
+
+    monkeypatch.setattr(connection, "send", until_it_is_whole)
+    server.play("hello")
+    assert remote(broker, reconnect=60).complete("hi").text == "hello"
+    eventually(lambda: "reasonix-held" not in our_threads())
 
 
 @pytest.mark.parametrize("bound", ["backlogs", "token_backlogs"])

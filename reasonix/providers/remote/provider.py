@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Iterator
@@ -199,9 +200,12 @@ class RemoteProvider(Provider):
     def _describe(self, context: CallContext) -> None:
         """Ask the broker for the model's price, its window and the hints that it takes."""
         path, answer = f"/models/{quote(self._model, safe='')}", None
+        ask = functools.partial(self._fetch, path, None, context)
+        if self._reconnector is not None:
+            ask = functools.partial(self._reconnector.ask, ask, context)
         # A head that is cut between two lines reads as a whole one, with an empty body.
         for _ in range(self._client.retry.attempts):
-            if (answer := self._fetch(path, None, context)) is not None:
+            if (answer := ask()) is not None:
                 break
         if not (isinstance(answer, dict) and "reasonix" in answer):
             raise self._not_a_broker()

@@ -13,6 +13,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Generator, Mapping
+from typing import TypeVar
 
 import attrs
 
@@ -40,6 +41,8 @@ from ..documents import ItemsDecoder, fetch
 from ..endpoint import Endpoint
 from . import protocol
 from .protocol import FrameDecoder, translate_refusal
+
+T = TypeVar("T")
 
 #: A link counts as dead after a third of `reconnect` in silence, within these seconds.
 MIN_SILENCE, MAX_SILENCE = 1.0, 15.0
@@ -73,6 +76,25 @@ class Reconnector:
     ) -> _Chunks:
         """Yield None at the ``open`` frame, and then the chunks."""
         return _RejoiningStream(self, body, headers, context, on_open).chunks()
+
+    def ask(self, question: Callable[[], T], context: CallContext) -> T:
+        """Return the answer to a `question` that changes nothing. If that is cut, ask again."""
+        give_up_at = time.monotonic() + self.seconds
+
+        def once() -> Generator[T, None, None]:
+            yield question()
+
+        def pause(error: ReasonixError, fruitless: int) -> float | None:
+            never_reached = isinstance(error, ConnectError) and not fruitless
+            if never_reached or time.monotonic() >= give_up_at:
+                return None
+            return doubling_pause(fruitless)
+
+        name = self.endpoint.name
+        (answer,) = resume(
+            name, once(), reconnect=once, position=lambda: 0, pause=pause, cancel=context
+        )
+        return answer
 
 
 class _RejoiningStream:
