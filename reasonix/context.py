@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 
 from .errors import ConfigError, ReasonixError
 from .ledger import Ledger, ScopeLedger, reaching
-from .threads import LONGEST_SLEEP, TICK, Inbox, watcher
+from .threads import TICK, Inbox, watcher
 
 T = TypeVar("T")
 
@@ -169,7 +169,7 @@ class CallContext(threading.Event):
         end = math.inf if timeout is None else time.monotonic() + timeout
         chain = self._chain()
         alarm: Inbox[None] = Inbox()
-        longest = LONGEST_SLEEP
+        longest = math.inf
         try:
             for context in chain:
                 context._sleepers.add(alarm)

@@ -23,9 +23,8 @@ from .errors import ConnectError, ReasonixError
 
 T = TypeVar("T")
 
-#: Seconds of one wait for a lock. On Windows, Ctrl-C does not interrupt such a wait.
-LONGEST_SLEEP = 0.1 if sys.platform == "win32" else 3600.0
-_ENDLESS_WAIT = LONGEST_SLEEP if sys.platform == "win32" else -1
+#: Seconds of one wait, for a thread that must notice what does not wake it.
+SHORT_SLEEP = 0.1
 #: Seconds between the watcher's looks at the flags.
 TICK = 0.008
 #: Every check runs in every so many ticks, after `hurry`, and whenever its flag is up.
@@ -71,6 +70,15 @@ def in_background(work: Callable[[], object], name: str) -> None:
         start_daemon(quietly, name, "work in the background", shared=True)
 
 
+def longest_sleep() -> float:
+    """Return how many seconds this thread may wait for a lock at a time.
+
+    Only the main thread runs signal handlers, and a signal may leave it asleep: always on Windows,
+    and elsewhere if it comes just before the wait. Without the GIL, that moment is long.
+    """
+    return SHORT_SLEEP if threading.get_ident() == threading.main_thread().ident else 3600.0
+
+
 class Inbox(Generic[T]):
     """A queue from any threads to one, which can wait for a limited time and hears Ctrl-C.
 
@@ -96,13 +104,13 @@ class Inbox(Generic[T]):
         """Wait at most `seconds` for an item, and tell whether there is one."""
         end = time.monotonic() + seconds
         while not self._items and (left := end - time.monotonic()) > 0:
-            self._bell.acquire(timeout=min(left, LONGEST_SLEEP))
+            self._bell.acquire(timeout=min(left, longest_sleep()))
         return bool(self._items)
 
     def take(self) -> T:
         """Remove and return the oldest item, waiting for as long as it takes."""
         while not self._items:
-            self._bell.acquire(timeout=_ENDLESS_WAIT)
+            self._bell.acquire(timeout=longest_sleep())
         return self._items.popleft()
 
 

@@ -1,7 +1,9 @@
 """What a caller sees, and ways to wait for what has no event of its own."""
 
+import _thread
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -68,6 +70,31 @@ def set_after(event):
     follower = threading.Event()
     threading.Thread(target=lambda: event.wait(PATIENCE) and follower.set(), daemon=True).start()
     return follower
+
+
+def interrupt(wait, once):
+    """Press Ctrl-C while `wait` runs, in a way that wakes no thread: only Python's loop sees it."""
+
+    def press():
+        eventually(once)
+        threading.Event().wait(0.3)  # So that it is well inside the wait.
+        _thread.interrupt_main()
+        if ended.wait(PATIENCE):
+            heard.set()
+
+    ended, heard = threading.Event(), threading.Event()
+    presser = threading.Thread(target=press, daemon=True)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    try:
+        presser.start()
+        wait()
+    except KeyboardInterrupt:
+        ended.set()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert ended.is_set(), "it ended without a KeyboardInterrupt"
+    presser.join()
+    assert heard.is_set(), "Ctrl-C was noticed only when something else ended the wait"
 
 
 def is_private(path):

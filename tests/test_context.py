@@ -28,8 +28,7 @@ def sleeping_on(event):
 
 
 @pytest.mark.parametrize("level", range(3))
-def test_any_link_wakes_a_sleeper_who_has_not_polled_meanwhile(monkeypatch, level):
-    monkeypatch.setattr(module, "LONGEST_SLEEP", 999)
+def test_any_link_wakes_a_sleeper_who_has_not_polled_meanwhile(level):
     top = Counted()
     middle = CallContext(top)
     chain = top, middle, middle.child().child()

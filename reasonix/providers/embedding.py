@@ -33,7 +33,7 @@ from ..errors import (
 from ..ledger import InnerCalls, Priced, Reservation
 from ..prices import priced
 from ..results import Embeddings, Usage
-from ..threads import LONGEST_SLEEP, start_daemon
+from ..threads import longest_sleep, start_daemon
 from ..transport.client import Client
 from ..wires import embeddings
 from ..wires.decoder import WRONG_SHAPE
@@ -244,7 +244,7 @@ class BatchSender:
             self._work()
             for helper in helpers:
                 while helper.is_alive():
-                    helper.join(LONGEST_SLEEP)
+                    helper.join(longest_sleep())
         except BaseException as interrupt:
             self._failures.append(interrupt)
             raise

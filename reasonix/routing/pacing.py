@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ..context import CallContext
 from ..errors import NO_QUOTA, USER_BUDGET, APIError, RateLimitError, ReasonixError
 from ..providers.provider import Provider
-from ..threads import LONGEST_SLEEP
+from ..threads import longest_sleep
 from ..transport.policy import MAX_RETRY_AFTER
 from .breaker import CircuitBreaker, refusal_in
 
@@ -143,7 +143,7 @@ class RateLimiter:
                     if leave():
                         break
                     if early is None:
-                        is_first.wait(min(_LEAVE_POLL, LONGEST_SLEEP))
+                        is_first.wait(min(_LEAVE_POLL, longest_sleep()))
                     else:
                         context.wait(min(early, _LEAVE_POLL))
             return False

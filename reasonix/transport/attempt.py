@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ..errors import ReasonixError
-from ..threads import LONGEST_SLEEP
+from ..threads import SHORT_SLEEP
 from .call import Call, Decoder
 from .policy import Timeouts
 
@@ -90,7 +90,7 @@ class SocketHandle:
         deadline = time.monotonic() + (timeout or math.inf)
         while not self.is_cut:
             try:
-                return act(LONGEST_SLEEP)
+                return act(SHORT_SLEEP)
             except Exception as error:  # httpx raises its own, from the socket's.
                 timed_out = isinstance(error.__cause__ or error, socket.timeout)
                 if not timed_out or time.monotonic() >= deadline:

@@ -11,7 +11,7 @@ from ..observe import PATIENCE, Seen, set_after
 @pytest.fixture(autouse=True)
 def polling(monkeypatch):
     monkeypatch.setattr("reasonix.transport.connection.MUST_POLL", True)
-    monkeypatch.setattr("reasonix.transport.attempt.LONGEST_SLEEP", 0.005)
+    monkeypatch.setattr("reasonix.transport.attempt.SHORT_SLEEP", 0.005)
 
 
 def test_a_large_request_arrives_whole_and_its_connection_is_used_again(server):

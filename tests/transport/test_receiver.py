@@ -8,7 +8,7 @@ import pytest
 
 import reasonix
 from reasonix.testing import hang, pause, raw
-from reasonix.threads import LONGEST_SLEEP
+from reasonix.threads import SHORT_SLEEP
 from reasonix.transport import reader
 from reasonix.transport.attempt import MUST_POLL
 
@@ -110,6 +110,6 @@ def test_a_connection_goes_back_to_its_pool_with_a_timeout(server, start, monkey
     go_on.set()
     assert Seen(stream).reply.text == "ab"
     ((sock, while_reading),) = timeouts.items()
-    elsewhere = LONGEST_SLEEP if MUST_POLL else 999
+    elsewhere = SHORT_SLEEP if MUST_POLL else 999
     assert (while_reading, sock.gettimeout()) == (None if blocks else elsewhere, 999)
     assert provider.complete("hi").text == "ab" and server.connections == 1

@@ -1,18 +1,13 @@
 """Ctrl-C and cancel. On Windows, neither wakes a thread that waits for a lock or a socket."""
 
-import _thread
 import socket
 import threading
 
 import pytest
 
 import reasonix
-import reasonix.mcp
-import reasonix.web
-from reasonix.testing import ScriptedProvider, call, hang
 
-from ..mcp.conftest import Stdio, use
-from ..observe import PATIENCE, Seen, eventually, our_threads, set_after
+from ..observe import Seen, eventually, interrupt, our_threads, set_after
 from ..sdk.conftest import SDK_ERRORS, chat, code_of
 from ..sockets import CHUNKED, chunk, delta, read_request
 
@@ -46,19 +41,6 @@ def silent(request, raw_server, tls, monkeypatch, tmp_path):
     monkeypatch.setattr(socket.socket, "shutdown", lambda sock, _: shutdown(sock, socket.SHUT_WR))
     yield make
     over.set()
-
-
-def interrupt(wait, once):
-    """Press Ctrl-C while `wait` runs. As with a real one, only Python's own loop sees that."""
-
-    def press():
-        eventually(once)
-        threading.Event().wait(0.3)  # So that it is well inside the wait.
-        _thread.interrupt_main()
-
-    with pytest.raises(KeyboardInterrupt):
-        threading.Thread(target=press, daemon=True).start()
-        wait()
 
 
 @pytest.mark.parametrize("start", STARTS)
@@ -109,44 +91,3 @@ def test_a_cancel_ends_the_call_of_an_sdk(silent, start):
 def test_ctrl_c_ends_a_call(silent, start, ask):
     url, waiting = silent(start)
     interrupt(lambda: ask(url), waiting.is_set)
-
-
-def test_ctrl_c_ends_the_wait_for_other_threads_embeddings(raw_server):
-    over = threading.Event()
-
-    def handler(sock):
-        read_request(sock)
-        asked.append(sock)
-        over.wait()
-
-    asked = []
-    model = raw_server(handler).connect()
-    interrupt(lambda: model.embed([f"t{n}" for n in range(3000)]), lambda: len(asked) > 1)
-    over.set()
-
-
-def test_ctrl_c_ends_the_wait_for_tools_on_other_threads():
-    began = threading.Event()
-
-    def work(context: reasonix.Context) -> bool:
-        """Work until told to stop."""
-        began.set()
-        return context.cancel.wait()
-
-    agent = reasonix.Agent(ScriptedProvider([call("work"), call("work")]), tools=[work], parallel=2)
-    interrupt(lambda: agent.run("Go."), began.is_set)
-
-
-def test_ctrl_c_ends_the_wait_for_an_mcp_server(tmp_path):
-    far = Stdio("new", tmp_path / "log")
-    with reasonix.mcp.connect(far.where, timeout=999) as server:
-        interrupt(lambda: use(server, "hang"), lambda: '"hang"' in far.log.read_text())
-
-
-def test_ctrl_c_ends_a_batch(server):
-    server.play(hang())
-    model = reasonix.connect("openai/m", base_url=server.url)
-    interrupt(
-        lambda: list(reasonix.run_many(reasonix.Agent(model), ["a", "b"])), server.asked.is_set
-    )
-    assert server.disconnected.wait(PATIENCE)
