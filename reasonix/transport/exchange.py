@@ -182,8 +182,8 @@ class Exchange(Generic[T]):
     def _stop(self, error: ReasonixError) -> None:
         watcher().remove(self._check)
         self._stopped = error  # First, so that it precedes the reader's view of the cut.
+        self._attempt.handle.cut()  # Before the consumer hears, so that nothing is sent after it.
         self._queue.finish(error)
-        self._attempt.handle.cut()
 
     # The reader's side.
 

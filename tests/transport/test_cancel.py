@@ -10,6 +10,7 @@ import requests
 
 import reasonix
 from reasonix.testing import ScriptedServer, hang, pause, raw, refuse
+from reasonix.transport.attempt import SocketHandle
 
 from ..observe import PATIENCE, Seen, collect_garbage, eventually, our_threads, set_after
 from ..sockets import delta, port_of, proxy_to, read_request, until_closed
@@ -134,7 +135,8 @@ def test_connecting_times_out_and_is_retried(deaf_url):
     assert len(waits) == 1
 
 
-def test_a_dns_lookup_is_abandoned_and_nothing_connects_after_it(server, monkeypatch):
+@pytest.mark.parametrize("lag", [0, 0.3], ids=["prompt watcher", "slow watcher"])
+def test_a_dns_lookup_is_abandoned_and_nothing_connects_after_it(server, monkeypatch, lag):
     looking, release, lookup = threading.Event(), threading.Event(), socket.getaddrinfo
 
     def slow(*args):
@@ -142,7 +144,12 @@ def test_a_dns_lookup_is_abandoned_and_nothing_connects_after_it(server, monkeyp
         release.wait(PATIENCE)
         return lookup(*args)
 
+    def late(handle, cut=SocketHandle.cut):
+        server.asked.wait(lag)
+        cut(handle)
+
     monkeypatch.setattr(socket, "getaddrinfo", slow)
+    monkeypatch.setattr(SocketHandle, "cut", late)
     with pytest.raises(reasonix.CancelledError):
         server.connect().stream("hi", cancel=set_after(looking))
     assert "reasonix-reader" in our_threads()
