@@ -136,7 +136,9 @@ class Database:
         """Yield the connection with the file's write lock taken. An exception undoes the block."""
         with self.connection() as db, db:
             db.execute("BEGIN IMMEDIATE")
-            yield db
+            exposed = sys.platform == "win32" and self._mode == "one_file"
+            with _private_rollback_file(self.path) if exposed else contextlib.nullcontext():
+                yield db
 
     @contextlib.contextmanager
     def connection(self) -> Iterator[sqlite3.Connection]:
@@ -208,10 +210,10 @@ class Database:
             if self._mode in ("shared", "exclusive"):
                 self._use_write_ahead_log(db)
                 db.execute(f"PRAGMA synchronous = {'NORMAL' if self._mode == 'shared' else 'FULL'}")
-                if sys.platform == "win32":  # Elsewhere SQLite does this itself.
-                    db.execute("PRAGMA user_version").fetchall()  # The first read makes the two.
-                    for ending in ("-wal", "-shm"):
-                        copy_access(self.path, self.path + ending)
+            if sys.platform == "win32" and self._mode != "read_only":  # Elsewhere SQLite does it.
+                db.execute("PRAGMA user_version").fetchall()  # The first read makes the two.
+                for ending in ("-wal", "-shm"):
+                    copy_access(self.path, self.path + ending)
             for statement in self._setup:
                 db.execute(statement)
         except BaseException:
@@ -282,6 +284,24 @@ class Database:
         if self._mode == "exclusive" and _is_locked(error):
             return "another run is using it"
         return str(getattr(error, "strerror", None) or error)
+
+
+@contextlib.contextmanager
+def _private_rollback_file(path: str) -> Iterator[None]:
+    """Make the file in which SQLite keeps what a write replaces. The caller has the write lock.
+
+    On Windows, SQLite would give it the folder's permissions, and not those of `path`.
+    """
+    rollback = Path(f"{path}-journal")
+    with contextlib.suppress(OSError):  # SQLite will meet the same, and say so.
+        rollback.touch()
+    copy_access(path, str(rollback))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            if not rollback.stat().st_size:  # Else it is in use, and SQLite deletes it.
+                rollback.unlink()
 
 
 def _is_locked(error: Exception) -> bool:

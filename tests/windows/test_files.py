@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,6 +39,20 @@ def test_what_we_make_is_private_in_a_folder_that_is_not(batch, server, folder):
         made = set(os.listdir()) - {"in.csv"}
         assert made > {"out.csv", "trace", "runs.db", "runs.db-wal", "runs.db-shm"}
         assert [name for name in made if not is_private(name)] == []
+
+
+def test_what_a_write_replaces_is_private_while_it_lies_beside_the_file(folder, monkeypatch):
+    def connect(*args, real=sqlite3.connect, **options):
+        db = real(*args, **options)
+        db.create_function("look", 0, lambda: seen.append(is_private("logins-journal")) or "")
+        return db
+
+    seen, logins = [], LoginFile(str(folder / "logins"))
+    monkeypatch.setattr(sqlite3, "connect", connect)
+    for _ in range(2):  # The first row is written by the time that the second looks.
+        logins.rows("REPLACE INTO logins (key, login) VALUES ('a', ''), ('b', look())")
+    logins.rows("SELECT 1")
+    assert seen == [True, True] and sorted(os.listdir()) == ["in.csv", "logins"]
 
 
 def test_a_store_of_logins_that_a_copy_left_open_becomes_private(folder):

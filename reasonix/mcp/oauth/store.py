@@ -116,10 +116,11 @@ class LoginFile:
     def rows(self, statement: str, *values: object) -> list[tuple[str]]:
         try:
             os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-            with self._database.connection() as db:
+            with self._database.connection():
                 if os.stat(self.path).st_mode & 0o077:  # As a copy or a backup leaves it.
                     make_private(self.path)
-                return db.execute(statement, values).fetchall()
+                with self._database.transaction() as db:
+                    return db.execute(statement, values).fetchall()
         except OSError as error:
             raise self._error(error.strerror or "") from None
 
