@@ -7,6 +7,7 @@ import http.client
 import io
 import math
 import os
+import queue
 import re
 import socket
 import sys
@@ -183,12 +184,27 @@ class _TLSConnection(_Connection, HTTPSConnection):
     pass
 
 
+class _IdleConnections(queue.LifoQueue):  # type: ignore[type-arg]
+    """Empty in a forked child. urllib3 drains it at exit, and a lost thread may hold its lock."""
+
+    def __init__(self, maxsize: int) -> None:
+        super().__init__(maxsize)
+        self._pid = os.getpid()
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        if self._pid != os.getpid():
+            raise queue.Empty
+        return super().get(block, timeout)
+
+
 class _ConnectionPool(urllib3.HTTPConnectionPool):
     ConnectionCls = _Connection
+    QueueCls = _IdleConnections  # type: ignore[assignment]
 
 
 class _TLSConnectionPool(urllib3.HTTPSConnectionPool):
     ConnectionCls = _TLSConnection
+    QueueCls = _IdleConnections  # type: ignore[assignment]
 
 
 _POOLS = {"http": _ConnectionPool, "https": _TLSConnectionPool}

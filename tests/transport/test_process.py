@@ -149,3 +149,24 @@ assert os.waitpid(child, 0)[1] == 0
 
 def test_a_fork_that_waits_for_an_import_does_not_keep_it_from_logging():
     subprocess.run([sys.executable, "-Wignore", "-c", FORK_IN_AN_IMPORT], check=True, timeout=60)
+
+
+BUSY_POOL = """
+import gc, queue, warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # About a fork among threads.
+ask()
+pools = [each for each in gc.get_objects() if isinstance(each, queue.LifoQueue)]
+pools[0].mutex.acquire()  # As another thread has it, while it takes a connection.
+sys.stdout.flush()
+if not (child := os.fork()):
+    signal.alarm(int(sys.argv[2]))
+    sys.exit()
+pools[0].mutex.release()
+print(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_child_exits_though_the_pool_of_connections_was_locked_at_the_fork(server):
+    server.play("hi")
+    assert run(BUSY_POOL, server, PATIENCE) == ["hi", "0"]
